@@ -122,11 +122,14 @@ class Agent(nn.Module):
     def logits(self, features: Tensor) -> Tensor:  # (B, A, atoms)
         return self.head(features).unflatten(1, (-1, self.args.n_atoms))
 
-    def mean(self, features: Tensor) -> Tensor:  # (B, A)
-        return self.logits(features).softmax(-1) @ self.atoms
+    def preference(self, features: Tensor) -> Tensor:  # (B, A): the mean or CVaR, for play and bootstrap alike
+        masses, alpha = self.logits(features).softmax(-1), self.args.cvar_alpha
+        if alpha < 1:  # keep the mass that lies in the lowest alpha
+            masses = (alpha - (masses.cumsum(-1) - masses)).clamp(min=0).minimum(masses) / alpha
+        return masses @ self.atoms
 
-    def distribution(self, features: Tensor) -> tuple[Tensor, Tensor]:  # values and weights, (B, A, atoms)
-        masses = self.logits(features).softmax(-1)
+    def return_distribution(self, obs: Tensor) -> tuple[Tensor, Tensor]:  # values and weights, (B, A, atoms)
+        masses = self.logits(self.encoder(obs)).softmax(-1)
         return self.atoms.expand_as(masses), masses
 
     def loss(self, batch: Batch, target: "Agent") -> Tensor:
@@ -139,29 +142,12 @@ class Agent(nn.Module):
         return -(target_masses * logits.log_softmax(-1)).sum(-1).mean()
 
     # ---- From here on, the three scripts are the same
-    def preference(self, features: Tensor) -> Tensor:
-        """What the policy maximises, in play and in the bootstrap alike. (B, A)"""
-        alpha = self.args.cvar_alpha
-        return self.mean(features) if alpha == 1 else cvar(*self.distribution(features), alpha)
-
-    def q_values(self, obs: Tensor) -> Tensor:
+    def q_values(self, obs: Tensor) -> Tensor:  # (B, A)
         return self.preference(self.encoder(obs))
 
-    def return_distribution(self, obs: Tensor) -> tuple[Tensor, Tensor]:
-        return self.distribution(self.encoder(obs))
 
-
-def pick(outputs: Tensor, actions: Tensor) -> Tensor:
-    """Each row's outputs for one action. (B, A, ...), (B,) -> (B, ...)"""
+def pick(outputs: Tensor, actions: Tensor) -> Tensor:  # one action's outputs: (B, A, ...), (B,) -> (B, ...)
     return outputs.take_along_dim(actions.view(-1, *[1] * (outputs.dim() - 1)), 1).squeeze(1)
-
-
-def cvar(values: Tensor, weights: Tensor, alpha: float) -> Tensor:
-    """The mean of the lowest `alpha` of a distribution. (..., N), (..., N) -> (...)"""
-    values, order = values.sort(-1)
-    weights = weights.gather(-1, order)
-    mass_below = weights.cumsum(-1) - weights
-    return (values * (alpha - mass_below).clamp(min=0).minimum(weights)).sum(-1) / alpha
 
 
 class Encoder(nn.Module):
@@ -288,7 +274,7 @@ def train(args: Args) -> Path:
         envs = atari.Atari(protocol, atari.game_seeds((args.seed, 0, step), args.num_envs), threads)
         replay.start(envs.obs)
         losses, logged = torch.zeros((), device=device), updates  # their sum since the last log
-        origin, saved_at, shown_at = time.monotonic() - seconds, seconds, seconds
+        origin, saved_at, shown_at, recent = time.monotonic() - seconds, seconds, seconds, ""
 
         while step < args.total_timesteps:
             # Act. The emulator then runs on its own threads while the network learns.
@@ -323,7 +309,7 @@ def train(args: Args) -> Path:
                 metrics.write(json.dumps(games[-1]) + "\n")
                 writer.add_scalar("charts/episodic_return", score, at)
                 writer.add_scalar("charts/episodic_length", length, at)
-                bar.set_postfix_str(f"score {np.mean([game['return'] for game in games[-20:]]):,.1f}", refresh=False)
+                bar.postfix = recent = f"score {np.mean([game['return'] for game in games[-20:]]):,.1f}"
             saving = finished or stop or seconds - saved_at >= args.checkpoint_seconds
             if updates - logged >= (1 if saving else 100):
                 if not (losses.isfinite() and all(p.isfinite().all() for p in agent.parameters())):
@@ -336,8 +322,8 @@ def train(args: Args) -> Path:
                 losses, logged = torch.zeros_like(losses), updates
             bar.update(args.num_envs)
             if bar.disable and (finished or seconds - shown_at >= 30):  # not a terminal: plain lines
-                score_text, shown_at = getattr(bar, "postfix", ""), seconds
-                print(tqdm.format_meter(step, args.total_timesteps, seconds, 0, unit="step", postfix=score_text))
+                print(tqdm.format_meter(step, bar.total, seconds, 0, unit="step", postfix=recent), flush=True)
+                shown_at = seconds
 
             # Save.
             if saving:
@@ -384,12 +370,16 @@ def evaluate(agent: Agent, protocol: atari.Protocol, folder: Path, stop: list[in
     return played
 
 
-def check(args: Args, folder: Path) -> None:
-    """Refuse what cannot work, before anything is written."""
+def check_ranges(args: Args) -> None:
     for field in fields(args):
         for allowed, holds in getattr(field.type, "__metadata__", ()):
             if not holds(value := getattr(args, field.name)):
                 raise InputError(f"--{field.name.replace('_', '-')} must be {allowed}, not {value}")
+
+
+def check(args: Args, folder: Path) -> None:
+    """Refuse what cannot work, before anything is written."""
+    check_ranges(args)
     for broken, message in (
         (args.learning_starts < args.num_envs, "--learning-starts must be at least --num-envs"),
         (args.max_episode_frames < 100, "--max-episode-frames must be 100 or more"),
@@ -458,7 +448,6 @@ def open_run(folder: Path, config: dict[str, Any]) -> Iterator[tuple[ExitStack, 
 
 
 def main() -> None:
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     torch.set_flush_denormal(True)  # Adam's averages for idle units decay into numbers that a CPU is slow on
     if platform.libc_ver()[0] == "glibc":  # keep freed blocks: fresh pages for every batch are slow
         for option in -1, -3:  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD
