@@ -43,6 +43,7 @@ from utils.replay import Batch, ReplayBuffer, move, replace_file, save_tensors
 
 SCRIPT = Path(__file__)
 FORMAT = 1  # of the run folder: docs/runs.md
+FREE_ON_RESUME = "resume", "checkpoint_seconds", "threads", "cuda", "cuda_graphs", "bf16", "track", "capture_video"
 
 Count = Annotated[int, ("1 or more", lambda x: x >= 1)]
 Whole = Annotated[int, ("from 0 to 2**63", lambda x: 0 <= x < 2**63)]
@@ -78,13 +79,13 @@ class Args:
     batch_size: Count = 64  # transitions an update
     learning_starts: Count = 8_000  # steps before the first update
     train_frequency: Count = 16  # steps between updates
-    target_network_frequency: Count = 4_000  # steps between target network updates
+    target_network_frequency: Count = 2_000  # steps between target network updates
     tau: Share = 1.0  # how far the target network then moves to the online one; 1 copies it
-    learning_rate: Positive = 2.5e-4  # Adam's step size
+    learning_rate: Positive = 5e-4  # Adam's step size
     adam_eps: Positive = 8e-5  # Adam's epsilon
     max_grad_norm: NonNegative = 0.0  # clip the gradient to this norm; 0 does not clip
     gamma: Fraction = 0.99  # the discount
-    n_step: Count = 3  # steps of real reward before the bootstrap
+    n_step: Count = 5  # steps of real reward before the bootstrap
     terminal_on_life_loss: bool = True  # a lost life ends the bootstrap, though not the game
     start_e: Fraction = 1.0  # ε, the chance of a random action, at the start
     end_e: Fraction = 0.01  # ε after its decay
@@ -288,6 +289,10 @@ class Encoder(nn.Module):
         return self.norm(features.float()).relu()
 
 
+def has_bf16(device: torch.device) -> bool:  # natively: emulated, it is slower than float32
+    return torch.cuda.is_bf16_supported(False) if device.type == "cuda" else torch.cpu._is_avx512_bf16_supported()
+
+
 def make_update(agent: Agent, target: Agent, optimizer: torch.optim.Optimizer) -> Callable[..., Tensor]:
     def update(*batch: Tensor) -> Tensor:  # never waits for the GPU, so that it can be captured
         optimizer.zero_grad()
@@ -342,13 +347,12 @@ def train(args: Args) -> Path:
 
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
     gpu, threads = device.type == "cuda", args.threads or min(8, torch.get_num_threads())
-    has_bf16 = torch.cuda.is_bf16_supported(False) if gpu else torch.cpu._is_avx512_bf16_supported()
     torch.set_num_threads(threads)
     torch.manual_seed(args.seed)
     rng = np.random.default_rng(args.seed)
     size = min(args.buffer_size, args.total_timesteps * 17 // 16 + 16 * args.num_envs)  # no more than the run fills
     replay = ReplayBuffer(size, args.num_envs, args.n_step, args.gamma, device)
-    num_actions, encoder = len(atari.action_names(protocol)), Encoder(args.encoder, args.bf16 and has_bf16)
+    num_actions, encoder = len(atari.action_names(protocol)), Encoder(args.encoder, args.bf16 and has_bf16(device))
     agent = Agent(encoder, encoder.num_features, num_actions, args).to(device)
     target = copy.deepcopy(agent).requires_grad_(False)
     optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=args.adam_eps, fused=True, capturable=gpu)
@@ -360,9 +364,10 @@ def train(args: Args) -> Path:
 
     with open_run(folder, about | provenance(gpu, encoder.bf16)) as (cleanup, stop):
         step, updates, seconds, games = 0, 0, 0.0, list[dict[str, Any]]()
+        about["id"] = json.loads((folder / "config.json").read_bytes())["id"]
         if saved := replay.load(folder / "checkpoint"):
-            if (saved["script"], saved["format"]) != (SCRIPT.name, FORMAT):
-                raise InputError(f"{folder} has a checkpoint of {saved['script']} in format {saved['format']}")
+            if saved["id"] != about["id"]:
+                raise InputError(f"the checkpoint in {folder} belongs to another run, of {saved['script']}")
             step, updates, seconds, games = (saved[key] for key in ("step", "updates", "seconds", "games"))
             agent.load_state_dict(saved["agent"])
             target.load_state_dict(saved["target"])
@@ -375,9 +380,8 @@ def train(args: Args) -> Path:
         if args.track:
             import wandb
 
-            run_id = json.loads((folder / "config.json").read_bytes())["id"]
-            where = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": folder.name, "id": run_id}
-            cleanup.enter_context(wandb.init(**where, config=asdict(args), resume="allow", sync_tensorboard=True))
+            where = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": folder.name}
+            cleanup.enter_context(wandb.init(**where, id=about["id"], config=about, resume="allow", sync_tensorboard=True))
         writer = cleanup.enter_context(SummaryWriter(folder, purge_step=step + 1))  # hides what a kill took back
         print(f"{protocol}\nparameters: {', '.join(f'{part} {count:,}' for part, count in parameters.items())}")
         print(f"training on {device} from step {step:,} in {folder}", flush=True)
@@ -464,7 +468,8 @@ def train(args: Args) -> Path:
         result = {"game": protocol.game, "seed": args.seed, "steps": step, "frames": step * atari.FRAME_SKIP}
         result |= {"updates": updates, "wall_seconds": seconds, "steps_per_second": step / seconds}
         result |= {"parameters": parameters, "train_return": sum(late) / len(late) if late else None}
-        result |= {"eval_returns": [g.score for g in played], "eval_truncated": sum(g.truncated for g in played)}
+        result |= {"eval_returns": [g.score for g in played], "eval_capped": [g.truncated for g in played]}
+        result |= {"eval_truncated": sum(game.truncated for game in played)}
         replace_file(folder / "result.json", json.dumps(result, indent=2).encode())
     return folder
 
@@ -508,9 +513,9 @@ def check(args: Args, folder: Path) -> None:
             raise InputError(message)
     if args.capture_video:
         atari.check_video_encoder()
-    free = "resume checkpoint_seconds threads cuda cuda_graphs bf16 track wandb_project_name wandb_entity capture_video"
     for name, value in asdict(saved_args(args.resume)).items() if args.resume else ():
-        if name not in free.split() and getattr(args, name) != value:
+        same = atari.resolve(args.env_id) == atari.resolve(value) if name == "env_id" else getattr(args, name) == value
+        if not same and name not in FREE_ON_RESUME and not name.startswith("wandb"):
             raise InputError(f"--{name.replace('_', '-')} would change the experiment: this run has {value}")
 
 

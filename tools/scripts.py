@@ -53,3 +53,8 @@ def split_flags(entry: str) -> tuple[str, list[str]]:
         return name.strip(), shlex.split(dashes + flags)
     except ValueError as error:
         raise InputError(f"cannot read the flags in {entry!r}: {error}") from error
+
+
+def build_agent(script: ModuleType, args: Any, num_actions: int) -> Any:
+    encoder = script.Encoder(args.encoder)
+    return script.Agent(encoder, encoder.num_features, num_actions, args)

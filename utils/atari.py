@@ -36,8 +36,9 @@ class Protocol:
     max_frames: int = MAX_FRAMES
 
     def __str__(self) -> str:
+        start = f"random start of up to {self.noop_max} frames" if self.noop_max else "no random start"
         return (
-            f"{self.game}: sticky actions {self.sticky_actions:g}, up to {self.noop_max} no-ops, "
+            f"{self.game}: sticky actions {self.sticky_actions:g}, {start}, "
             f"frame skip {FRAME_SKIP}, 4 screens of 84x84, cap {self.max_frames:,} frames"
         )
 
@@ -46,8 +47,8 @@ def resolve(env_id: str, max_frames: int = MAX_FRAMES) -> Protocol:
     """The protocol that a name implies: `Q*bert`, `name_this_game`, `ALE/Pong-v5`, `PongNoFrameskip-v4`..."""
     name = re.sub(r"^(ale_py:)?ale/", "", env_id.strip().lower())
     name, version = re.findall(r"(?s)^(.*?)(?:(?:noframeskip|deterministic)?[-_ ]v([045]))?$", name)[0]
-    games = {game.lower(): game for game in ROMS}
-    key = re.sub(r"'s\b|[\W_]", "", name.replace("’", "'"))  # Montezuma's Revenge is MontezumaRevenge
+    games = {game.lower(): game for game in ROMS} | {"montezumasrevenge": "MontezumaRevenge"}
+    key = re.sub(r"[\W_]", "", name)
     if key not in games:
         close = difflib.get_close_matches(key, games, n=1)
         hint = f"did you mean {games[close[0]]}?" if close else "try a name such as Phoenix or ALE/Pong-v5"
@@ -170,6 +171,15 @@ def play(
                 played[i] = Playthrough(game.score, game.truncated, int(seeds[i]), np.array(actions))
                 del running[i]
     return [played[i] for i in range(episodes)]
+
+
+def retrace(protocol: Protocol, game: Playthrough) -> Iterator[tuple[np.ndarray, Step]]:
+    """What the agent saw before each action, (4, 84, 84), and what the action did."""
+    env = Atari(protocol, np.array([game.seed]))
+    for action in game.actions:
+        obs = env.obs[0]
+        env.send(np.array([action]))
+        yield obs, env.recv()
 
 
 def screens(protocol: Protocol, game: Playthrough) -> Iterator[np.ndarray]:

@@ -145,6 +145,8 @@ class ReplayBuffer:
             return None
         state = load_tensors(folder / "state.pt")
         self.count, self.chunks = state["count"], state["chunks"]
+        if len(state["slots"]) != self.slots[: self.count].nbytes:
+            raise InputError(f"the checkpoint in {folder} belongs to another run, of {state['trainer'].get('script')}")
         self.slots[: self.count].view(np.uint8)[:] = state["slots"].numpy()
         for start, end in self.chunks:
             path = chunk_path(folder, (start, end))

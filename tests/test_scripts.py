@@ -1,0 +1,209 @@
+"""What the three scripts have in common."""
+
+import copy
+import shutil
+import sys
+from dataclasses import fields
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, SCRIPTS, make_agent, python, random_batch, read_games, read_json, snapshot, tiny, tiny_flags
+from stable_baselines3.common.torch_layers import NatureCNN
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import c51_atari
+import nfdrl_atari
+import vf_atari
+from utils import InputError, atari
+
+VARIANTS = [
+    (c51_atari, {}),
+    (c51_atari, {"cvar_alpha": 0.25, "max_grad_norm": 3}),
+    (nfdrl_atari, {}),
+    (nfdrl_atari, {"loss": "exact", "cvar_alpha": 0.25}),
+    (nfdrl_atari, {"loss": "kde", "shift": False, "mean_weight": 0, "terminal_std": 0.05}),
+    (vf_atari, {}),
+    (vf_atari, {"variant": "ivf", "cvar_alpha": 0.25}),
+    (vf_atari, {"variant": "ivf", "split": False, "midpoint": False}),
+]
+
+
+def weights(folder):
+    return torch.load(folder / "model.pt", weights_only=True)["weights"]
+
+
+def test_the_scripts_differ_only_in_the_algorithm():
+    def common(name):
+        text = (ROOT / f"{name}.py").read_text(encoding="utf-8")
+        return text[text.index("\nimport ") : text.index("# ---- The algorithm")], text.split("# ---- From here on")[1]
+
+    assert common(SCRIPTS[0]) == common(SCRIPTS[1]) == common(SCRIPTS[2])
+
+
+def test_the_encoder_is_the_nature_cnn_of_stable_baselines3():
+    ours, theirs = c51_atari.Encoder("nature"), NatureCNN(gymnasium.spaces.Box(0, 255, (4, 84, 84), np.uint8))
+    theirs.load_state_dict(dict(zip(theirs.state_dict(), ours.state_dict().values(), strict=True)))
+    obs = random_batch().obs
+    torch.testing.assert_close(ours(obs), theirs(obs / 255))
+
+
+def test_a_run_folder_is_whole(script, run):
+    result, games = read_json(run / "result.json"), read_games(run)
+    assert (result["steps"], result["frames"], result["updates"]) == (400, 1600, 20)
+    assert [(game["step"], game["length"], game["truncated"]) for game in games] == [
+        (step, 50, True) for step in (99, 100, 199, 200, 299, 300, 399, 400)
+    ]
+    assert result["train_return"] == (games[-1]["return"] + games[-2]["return"]) / 2
+    assert (len(result["eval_returns"]), result["eval_truncated"]) == (2, 2)
+    assert result["parameters"]["encoder"] == 142_880
+    assert result["parameters"]["total"] == sum(tensor.numel() for tensor in weights(run).values())
+    assert (run / script.SCRIPT.name).read_bytes() == script.SCRIPT.read_bytes()
+    assert [path.name for path in (run / "checkpoint").iterdir()] == ["state.pt"]
+    tags = set(EventAccumulator(str(run)).Reload().Tags()["scalars"])
+    assert {"charts/episodic_return", "charts/episodic_length", "charts/SPS", "losses/loss", "losses/q_values"} <= tags
+
+
+def test_the_same_seed_gives_the_same_run_and_another_does_not(script, run, tmp_path):
+    same, other = (script.train(tiny(script, tmp_path / str(seed), seed=seed, eval_episodes=0)) for seed in (1, 2))
+    torch.testing.assert_close(weights(same), weights(run), rtol=0, atol=0)
+    assert not any(map(torch.equal, weights(other).values(), weights(run).values()))
+
+
+@pytest.mark.parametrize("num_envs", [1, 7])
+def test_update_and_target_rates_do_not_depend_on_the_environments(tmp_path, monkeypatch, num_envs):
+    """A period of 51 steps with an update every 4: the copy follows the first update at or after each multiple."""
+    changed, last = [], []
+
+    def make_update(agent, target, optimizer):
+        def update(*batch):
+            changed.append(bool(last) and target.head.bias[0].item() != last.pop())
+            last.append(target.head.bias[0].item())
+            agent.head.bias.data += 1
+            return torch.zeros(())
+
+        return update
+
+    monkeypatch.setattr(c51_atari, "make_update", make_update)
+    settings = {"train_frequency": 4, "target_network_frequency": 51, "eval_episodes": 0}
+    folder = c51_atari.train(tiny(c51_atari, tmp_path, num_envs=num_envs, **settings))
+    assert read_json(folder / "result.json")["updates"] == len(changed) == 80
+    assert np.flatnonzero(changed).tolist() == [13, 26, 39, 51, 64, 77]
+
+
+def test_a_copy_under_another_name_runs_as_it_is(tmp_path):
+    shutil.copytree(ROOT / "utils", tmp_path / "utils")
+    shutil.copy(ROOT / "nfdrl_atari.py", tmp_path / "my idea.py")
+    done = python("my idea.py", *tiny_flags(env_id="q*bert"), cwd=tmp_path)
+    assert done.returncode == 0 and "Qbert: sticky actions 0.25" in done.stdout and "total 156,404" in done.stdout
+    assert "400/400" in done.stdout and "\r" not in done.stdout + done.stderr
+    (folder,) = (tmp_path / "runs").glob("Qbert__my idea__1__*")
+    assert (folder / "my idea.py").exists() and (folder / "result.json").exists()
+
+
+def test_a_refusal_is_one_line(tmp_path):
+    done = python(ROOT / "vf_atari.py", "--env-id", "Pheonix", cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (1, "error: unknown game 'Pheonix': did you mean Phoenix?\n")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"num_envs": 0}, "--num-envs"),
+        ({"seed": -1}, "--seed"),
+        ({"gamma": 1.5}, "--gamma"),
+        ({"learning_rate": float("nan")}, "--learning-rate"),
+        ({"cvar_alpha": 0}, "--cvar-alpha"),
+        ({"buffer_size": 5}, "--buffer-size"),
+        ({"buffer_size": 10**12, "total_timesteps": 10**12}, "--buffer-size"),
+        ({"learning_starts": 1}, "--learning-starts"),
+        ({"exp_name": "../up"}, "--exp-name"),
+        ({"n_atoms": 1}, "--n-atoms"),
+        ({"v_min": 20}, "--v-min"),
+    ],
+)
+def test_bad_input_is_named_before_anything_is_written(tmp_path, changes, named):
+    with pytest.raises(InputError, match=named):
+        c51_atari.train(tiny(c51_atari, tmp_path / "run", **changes))
+    assert not list(tmp_path.iterdir())
+
+
+def test_every_number_has_a_range(script):
+    assert {field.name for field in fields(script.Args) if field.type in (int, float)} <= {"v_min", "v_max"}
+
+
+def test_a_folder_that_holds_a_run_is_left_alone(c51_run):
+    before = snapshot(c51_run)
+    with pytest.raises(InputError, match="not empty"):
+        c51_atari.train(tiny(c51_atari, c51_run))
+    assert snapshot(c51_run) == before
+
+
+def test_a_loss_that_is_not_finite_ends_the_run_unsaved(script, tmp_path):
+    with pytest.raises(InputError, match="finite"):
+        script.train(tiny(script, tmp_path, learning_rate=1e30))
+    assert not {"model.pt", "result.json", "state.pt"} & {path.name for path in tmp_path.rglob("*")}
+
+
+def test_missing_extras_are_reported_before_training(tmp_path, monkeypatch):
+    monkeypatch.setenv("IMAGEIO_FFMPEG_EXE", str(tmp_path / "absent"))
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    for flag, named in ("capture_video", "ffmpeg"), ("track", "pip install wandb"):
+        with pytest.raises(InputError, match=named):
+            c51_atari.train(tiny(c51_atari, tmp_path / "run", **{flag: True}))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("flag", [True, False])
+def test_a_lost_life_ends_the_bootstrap_only_if_asked(tmp_path, monkeypatch, flag):
+    lost, terminals, recv, add = [], [], atari.Atari.recv, c51_atari.ReplayBuffer.add
+    monkeypatch.setattr(atari.Atari, "recv", lambda self: lost.append(recv(self)) or lost[-1])
+    monkeypatch.setattr(c51_atari.ReplayBuffer, "add", lambda self, *step: terminals.append(step[2]) or add(self, *step))
+    settings = {"env_id": "Qbert", "max_episode_frames": 700, "exploration_fraction": 1, "eval_episodes": 0}
+    c51_atari.train(tiny(c51_atari, tmp_path, terminal_on_life_loss=flag, **settings))
+    assert np.any([step.life_lost for step in lost]) and np.any([step.game_over for step in lost])
+    assert np.array_equal(terminals, [step.life_lost & flag for step in lost])
+
+
+@pytest.mark.parametrize("alpha", [0.25, 1.0])
+def test_cvar_is_the_mean_of_the_lower_tail(script, alpha):
+    agent, obs = make_agent(script, cvar_alpha=alpha), random_batch(1).obs
+    with torch.no_grad():
+        if script is vf_atari:  # untrained, its flow need not keep the Q head's mean
+            agent.mlp[-1].weight.zero_(), agent.mlp[-1].bias.zero_()
+        values, masses = (x[0].numpy() for x in agent.return_distribution(obs))
+        levels = (np.arange(2000) + 0.5) / 2000 * alpha
+        tails = np.quantile(values, levels, 1, weights=masses, method="inverted_cdf").mean(0)
+        assert agent.q_values(obs)[0].numpy() == pytest.approx(tails, abs=0.02)
+
+
+@pytest.mark.parametrize(("module", "changes"), VARIANTS)
+def test_acting_and_the_update_never_touch_the_host(module, changes):
+    """Tensors on the meta device have no values, so a host sync or a stray CPU tensor raises."""
+    agent = make_agent(module, **changes).to("meta")
+    update = module.make_update(agent, copy.deepcopy(agent), torch.optim.SGD(agent.parameters()))
+    batch = random_batch(device="meta")
+    assert update(*batch).is_meta and agent.q_values(batch.obs).shape == (8, 6)
+    assert all(p.grad is not None for p in agent.parameters())
+
+
+@pytest.mark.parametrize(("bf16", "loss_tolerance", "gradient_tolerance"), [(False, 1e-5, 1e-3), (True, 0.01, 0.1)])
+def test_the_fast_update_gives_the_plain_loss_and_gradient(script, bf16, loss_tolerance, gradient_tolerance):
+    class PlainEncoder(NatureCNN):
+        def forward(self, obs):
+            return super().forward(obs / 255)
+
+    fast, batch = make_agent(script, bf16=bf16, encoder="nature"), random_batch(16)
+    plain = script.Agent(PlainEncoder(gymnasium.spaces.Box(0, 255, (4, 84, 84), np.uint8)), 512, 6, fast.args)
+    plain.load_state_dict(dict(zip(plain.state_dict(), fast.state_dict().values(), strict=True)))
+    results = []
+    for agent in fast, plain:
+        torch.manual_seed(1)
+        optimizer = torch.optim.Adam(agent.parameters(), fused=agent is fast)
+        loss = script.make_update(agent, copy.deepcopy(agent), optimizer)(*batch)
+        results.append((loss.item(), torch.cat([p.grad.flatten() for p in agent.encoder.parameters()])))
+    (loss, gradient), (plain_loss, plain_gradient) = results
+    assert loss == pytest.approx(plain_loss, rel=loss_tolerance)
+    assert (gradient - plain_gradient).norm() < gradient_tolerance * plain_gradient.norm()

@@ -1,0 +1,178 @@
+"""What the benchmark times. Each contender trains without end in its own process, and stands still between turns."""
+
+import contextlib
+import copy
+import io
+import itertools
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+
+from tools import scripts
+from utils import InputError, atari
+from utils.replay import Batch, ReplayBuffer
+
+EPSILON, WARM_UP_STEPS, BUFFER_SIZE = 0.01, 256, 20_000  # ε is at its floor, where acting costs the most
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+class Meter:
+    """Waits for a length of time, lets training run that long, and answers with what it measured."""
+
+    def __init__(self, line: Connection) -> None:
+        self.line, self.warm_up, self.spent = line, WARM_UP_STEPS + 128, Counter[str]()
+        self.steps, self.began, self.length, self.peak = 0, 0.0, 0.0, 0
+
+    def tick(self, steps: int) -> None:
+        self.steps += steps
+        self.warm_up -= steps
+        if self.warm_up > 0 or time.perf_counter() - self.began < self.length:
+            return
+        if DEVICE.type == "cuda":
+            torch.cuda.synchronize()
+        seconds, memory = time.perf_counter() - self.began, psutil.Process().memory_info().rss
+        self.peak = max(self.peak, memory, peak_memory())
+        found = {"steps_per_second": self.steps / seconds, "memory": memory, "peak_memory": self.peak}
+        found |= {"gpu_memory": torch.cuda.max_memory_allocated() if DEVICE.type == "cuda" else 0}
+        self.line.send(found | {f"share_{part}": spent / seconds for part, spent in self.spent.items()})
+        self.length, self.steps = self.line.recv(), 0
+        self.spent.clear()
+        self.began = time.perf_counter()
+
+    def timed(self, part: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            start = time.perf_counter()
+            result = function(*args, **kwargs)
+            self.spent[part] += time.perf_counter() - start  # type: ignore[assignment]
+            return result
+
+        return call
+
+
+def peak_memory() -> int:
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def script(meter: Meter, game: str, threads: int, folder: str, name: str, flags: list[str], fill: bool) -> None:
+    """A script's own `main`, with stopwatches on the calls that its loop makes."""
+    module: Any = scripts.load(name)
+    envs: Any = atari.Atari
+    buffers: Any = ReplayBuffer
+    recv, start, make_update = meter.timed("emulator", envs.recv), buffers.start, module.make_update
+
+    def recv_and_tick(self: atari.Atari) -> atari.Step:
+        outcome = recv(self)
+        meter.tick(len(self.obs))
+        return outcome
+
+    def fill_and_start(self: ReplayBuffer, obs: np.ndarray, where: np.ndarray | None = None) -> None:
+        start(self, obs, where)
+        while fill and self.count < self.size:
+            self.add(np.zeros(len(obs), int), np.zeros(len(obs)), np.zeros(len(obs), bool), obs[:, -1].copy())
+
+    envs.recv, envs.send, buffers.start = recv_and_tick, meter.timed("emulator", envs.send), fill_and_start
+    buffers.sample = meter.timed("sampling", buffers.sample)
+    module.Agent.q_values = meter.timed("acting", module.Agent.q_values)
+    module.make_update = lambda *parts: meter.timed("update", make_update(*parts))
+    sys.argv = [name, f"--env-id={game}", f"--threads={threads}", f"--run-dir={folder}", "--checkpoint-seconds=1e9"]
+    sys.argv += [f"--learning-starts={WARM_UP_STEPS}", f"--start-e={EPSILON}", f"--end-e={EPSILON}"]
+    sys.argv += [f"--buffer-size={BUFFER_SIZE}", *flags]
+    module.main()
+
+
+def emulator(meter: Meter, game: str, threads: int, folder: str) -> None:
+    envs, rng = atari.Atari(atari.resolve(game), np.arange(16), threads), np.random.default_rng(0)
+    while True:
+        envs.send(rng.integers(envs.num_actions, size=16))
+        envs.recv()
+        meter.tick(16)
+
+
+def wrapped_env(game: str) -> Any:
+    """Stable-Baselines3's usual Atari stack, on an id that does not skip frames itself."""
+    from stable_baselines3.common.env_util import make_atari_env
+    from stable_baselines3.common.vec_env import VecFrameStack, VecTransposeImage
+
+    return VecTransposeImage(VecFrameStack(make_atari_env(f"{game}NoFrameskip-v4", seed=0), 4))
+
+
+def sb3_dqn(meter: Meter, game: str, threads: int, folder: str) -> None:
+    from stable_baselines3 import DQN
+
+    def on_step(*_: Any) -> bool:
+        meter.tick(1)
+        return True
+
+    epsilon: dict[str, Any] = {"exploration_initial_eps": EPSILON, "exploration_final_eps": EPSILON}
+    model = DQN("CnnPolicy", wrapped_env(game), 1e-4, BUFFER_SIZE, WARM_UP_STEPS, 32, train_freq=4, **epsilon)
+    model.learn(10**9, on_step)
+
+
+def plain_c51(meter: Meter, game: str, threads: int, folder: str) -> None:
+    """Our C51 head and loss as single-file agents are usually run: eager float32, and Stable-Baselines3's parts."""
+    from stable_baselines3.common.buffers import ReplayBuffer as PlainBuffer
+    from stable_baselines3.common.torch_layers import NatureCNN
+
+    class PlainEncoder(NatureCNN):
+        def forward(self, obs: torch.Tensor) -> torch.Tensor:
+            return super().forward(obs / 255.0)
+
+    c51, env, rng = scripts.load("c51_atari.py"), wrapped_env(game), np.random.default_rng(0)
+    agent = c51.Agent(PlainEncoder(env.observation_space), 512, int(env.action_space.n), c51.Args()).to(DEVICE)
+    target, optimizer = copy.deepcopy(agent), torch.optim.Adam(agent.parameters(), 2.5e-4, eps=0.01 / 32)
+    buffer, obs = PlainBuffer(BUFFER_SIZE, env.observation_space, env.action_space, DEVICE), env.reset()
+    for step in itertools.count():
+        with torch.no_grad():
+            greedy = agent.q_values(torch.as_tensor(obs, device=DEVICE)).argmax(1).cpu().numpy()
+        actions = rng.integers(env.action_space.n, size=1) if rng.random() < EPSILON else greedy
+        next_obs, rewards, dones, infos = env.step(actions)
+        buffer.add(obs, next_obs, actions, rewards, dones, infos)
+        obs = next_obs
+        if step >= WARM_UP_STEPS and step % 4 == 0:
+            data = buffer.sample(32)
+            numbers = data.actions[:, 0], data.rewards[:, 0], 0.99 * (1 - data.dones[:, 0])
+            optimizer.zero_grad()
+            agent.loss(Batch._make((data.observations, *numbers, data.next_observations)), target).backward()
+            optimizer.step()
+        meter.tick(1)
+
+
+def serve(line: Connection, contender: Callable[..., None], game: str, threads: int, *rest: Any) -> None:
+    torch.set_num_threads(threads)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            contender(Meter(line), game, threads, *rest)
+    except (SystemExit, InputError) as refusal:
+        line.send(str(refusal).removeprefix("error: "))
+
+
+def head_costs(name: str, num_actions: int) -> Iterator[dict[str, float]]:
+    """Turn by turn, the time of an update with no encoder, and the memory of the tensors kept for its backward pass."""
+    module = scripts.load(name)
+    args = module.Args()
+    agent = module.Agent(torch.nn.Identity(), 512, num_actions, args).to(DEVICE)
+    update = module.make_update(agent, copy.deepcopy(agent), torch.optim.Adam(agent.parameters(), fused=True))
+    features, numbers = torch.rand(args.batch_size, 512, device=DEVICE), torch.rand(args.batch_size, device=DEVICE)
+    batch, kept = (features.requires_grad_(), numbers.long(), numbers, numbers, features), {}
+
+    def keep(tensor: torch.Tensor) -> torch.Tensor:
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        update(*batch)
+    while True:
+        start = time.perf_counter()
+        torch.stack([update(*batch) for _ in range(20)]).cpu()
+        yield {"update_ms": 50 * (time.perf_counter() - start), "saved_bytes": sum(kept.values())}

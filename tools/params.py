@@ -1,0 +1,67 @@
+"""Count an agent's parameters, bytes and multiply-adds, with no training. Other flags go to the scripts."""
+
+import argparse
+import json
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from tabulate import tabulate
+from torch.utils.flop_counter import FlopCounterMode
+
+from tools import cli, figures, scripts
+from utils import atari
+
+RESOLUTION_FLAGS = "n_atoms", "n_quantiles", "n_samples"  # a script's resolution is the first that it has
+RESOLUTIONS = 8, 16, 32, 64, 128, 256, 512
+
+
+def sizes(agent: torch.nn.Module) -> dict[str, int]:
+    encoder, total = (sum(p.numel() for p in part.parameters()) for part in (agent.get_submodule("encoder"), agent))
+    return {"encoder": encoder, "head": total - encoder, "total": total}
+
+
+def measure(script: ModuleType, args: Any, num_actions: int) -> dict[str, Any]:
+    agent = scripts.build_agent(script, args, num_actions)
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        agent.q_values(torch.zeros(1, 4, 84, 84, dtype=torch.uint8))
+    return sizes(agent) | {
+        "bytes": sum(p.nbytes for p in agent.parameters()),
+        "multiply_adds": counter.get_total_flops() // 2,  # of convolutions and matrix products, for one decision
+    }
+
+
+def draw(agents: dict[str, tuple[ModuleType, Any]], game: str, num_actions: int, path: Path) -> None:
+    figure, (ax,) = figures.grid(1, width=4)
+    for name, (script, args) in agents.items():
+        flag = next((flag for flag in RESOLUTION_FLAGS if hasattr(args, flag)), None)
+        variants = [replace(args, **{flag: n}) if flag else args for n in RESOLUTIONS]
+        heads = [sizes(scripts.build_agent(script, variant, num_actions))["head"] for variant in variants]
+        ax.loglog(RESOLUTIONS, heads, marker="o", label=name)
+    ax.set_xticks(RESOLUTIONS, map(str, RESOLUTIONS))
+    ax.set(xlabel="resolution: atoms or samples", ylabel="head parameters", title=f"{game}, {num_actions} actions")
+    figures.save(figure, path)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("scripts", nargs="*", metavar="SCRIPT", help="default: every *_atari.py beside the tools")
+    parser.add_argument("--env-id", default="Phoenix", help="the game, which sets the number of actions")
+    image = cli.output(".png", ".pdf", ".svg")
+    parser.add_argument("--figure", type=image, help="default: params.png; none with --json")
+    parser.add_argument("--json", action="store_true", help="print only a JSON list")
+    parser.set_defaults(flags=[])
+
+
+def run(options: argparse.Namespace) -> None:
+    protocol, agents = atari.resolve(options.env_id), {}
+    num_actions = len(atari.action_names(protocol))
+    for entry in options.scripts or scripts.shipped():
+        name, flags = scripts.split_flags(entry)
+        script = scripts.load(name)
+        agents[entry] = script, scripts.parse_flags(script, flags + options.flags)
+    rows = [{"script": entry} | measure(*agent, num_actions) for entry, agent in agents.items()]
+    if figure := options.figure or (None if options.json else Path("params.png")):
+        draw(agents, protocol.game, num_actions, figure)
+    print(json.dumps(rows) if options.json else f"{tabulate(rows, 'keys', 'pipe', intfmt=',')}\n\nfigure: {figure}")
