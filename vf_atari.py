@@ -232,20 +232,21 @@ class Encoder(nn.Module):
     def __init__(self, kind: str, bf16: bool = False) -> None:
         super().__init__()
         first, second, third, self.num_features = {"nature": (32, 64, 64, 512), "compact": (16, 32, 16, 160)}[kind]
-        self.bf16 = bf16
+        self.bf16, self.first = bf16, nn.Conv2d(4, first, 8, stride=4)
         self.layers = nn.Sequential(
-            *(nn.Conv2d(4, first, 8, stride=4), nn.ReLU(inplace=True)),
+            nn.ReLU(inplace=True),
             *(nn.Conv2d(first, second, 4, stride=2), nn.ReLU(inplace=True)),
             *(nn.Conv2d(second, third, 3), nn.ReLU(inplace=True)),
             *(nn.Flatten(), nn.Linear(third * 7 * 7, self.num_features)),
         )
         self.norm = nn.LayerNorm(self.num_features) if kind == "compact" else nn.Identity()
-        self.layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, obs: Tensor) -> Tensor:  # (B, 4, 84, 84) uint8 -> (B, features) float32
-        pixels = obs.to(torch.bfloat16 if self.bf16 else torch.float32, memory_format=torch.channels_last, copy=True)
+        pixels = obs.to(torch.bfloat16 if self.bf16 else torch.float32, memory_format=torch.channels_last)
         with torch.autocast("cuda" if obs.is_cuda else "cpu", torch.bfloat16, self.bf16, cache_enabled=False):
-            features = self.layers(pixels.mul_(1 / 255))
+            # Dividing the weights by 255 saves a pass over the pixels.
+            features = self.layers(nn.functional.conv2d(pixels, self.first.weight / 255, self.first.bias, stride=4))
         return self.norm(features.float()).relu()
 
 
@@ -347,7 +348,7 @@ def train(args: Args) -> Path:
         print(f"training on {device} from step {step:,} in {folder}", flush=True)
         bar = cleanup.enter_context(tqdm(total=args.total_timesteps, initial=step, unit="step", disable=None))
 
-        greedy = torch.no_grad()(lambda obs: agent.q_values(obs).argmax(1))
+        greedy: Callable[..., Tensor] = torch.no_grad()(lambda obs: agent.q_values(obs).argmax(1))
         update = make_update(agent, target, optimizer)
         act, update = (cuda_graphed(f) if gpu and args.cuda_graphs else f for f in (greedy, update))
         envs = atari.Atari(protocol, atari.game_seeds((args.seed, 0, step), args.num_envs), threads)

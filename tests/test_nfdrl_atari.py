@@ -126,4 +126,4 @@ def test_resolution_costs_no_parameters(shift, outputs):
 def test_the_flow_loss_alone_reaches_the_encoder():
     agent = make_agent(nfdrl_atari, mean_weight=0)
     agent.loss(random_batch(), copy.deepcopy(agent)).backward()
-    assert agent.encoder.layers[0].weight.grad.abs().sum() > 0
+    assert agent.encoder.first.weight.grad.abs().sum() > 0

@@ -46,7 +46,7 @@ def test_the_flow_term_reaches_the_encoder():
     agent = make_agent(vf_atari)
     agent.q_head.weight.data.zero_()  # the TD term's only path to the encoder
     agent.loss(random_batch(), copy.deepcopy(agent)).backward()
-    assert agent.encoder.layers[0].weight.grad.abs().sum() > 0
+    assert agent.encoder.first.weight.grad.abs().sum() > 0
 
 
 def test_ivf_value_is_the_expectile_of_the_actions_values():

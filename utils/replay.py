@@ -113,11 +113,7 @@ class ReplayBuffer:
         stacks = self.slots["stack"][ids % self.size].T  # (4, B)
         rows = move(np.where(stacks == NONE, self.size, stacks % self.size).ravel(), self.frames.device)
         screens = move(self.frames.index_select(0, rows), self.device).unflatten(0, (STACK, -1))
-        # Convolutions want channels last. Packing a pixel's four bytes into an int32 beats a strided copy.
-        pixels = screens[0].int()
-        for k in range(1, STACK):
-            pixels.add_(screens[k], alpha=256**k)
-        return pixels[..., None].view(torch.uint8).permute(0, 3, 1, 2)
+        return torch.stack(screens.unbind(), -1).permute(0, 3, 1, 2)  # channels last, as convolutions want it
 
     # A checkpoint is `state.pt` and the files of screens that it lists. Screens never change, so each is written
     # once. Replacing `state.pt` is the one step that commits a save: until then the previous one is whole.
@@ -160,7 +156,7 @@ class ReplayBuffer:
         return state["trainer"]
 
     def check_disk(self, folder: Path, steps: int, other_bytes: int) -> None:
-        """Refuse a disk that checkpoints could fill. During a save it holds two of them, at worst with nothing shared."""
+        """Refuse a disk that checkpoints could fill. During a save it holds two, at worst with nothing shared."""
         screens = min(steps + steps // 16, 2 * self.size + CHUNK)
         need = screens * SCREEN * SCREEN + 2 * (self.slots.nbytes + other_bytes)
         need -= sum(path.stat().st_size for path in folder.glob("*"))
