@@ -267,7 +267,9 @@ def train(args: Args) -> Path:
             import wandb
 
             where = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": folder.name}
-            cleanup.enter_context(wandb.init(**where, id=about["id"], config=about, resume="allow", sync_tensorboard=True))
+            cleanup.enter_context(
+                wandb.init(**where, id=about["id"], config=about, resume="allow", sync_tensorboard=True)
+            )
         writer = cleanup.enter_context(SummaryWriter(folder, purge_step=step + 1))  # hides what a kill took back
         print(f"{protocol}\nparameters: {', '.join(f'{part} {count:,}' for part, count in parameters.items())}")
         print(f"training on {device} from step {step:,} in {folder}", flush=True)

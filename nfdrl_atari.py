@@ -8,7 +8,7 @@ Cramér Surrogate", arXiv 2505.04310.
 
     python nfdrl_atari.py --env-id Phoenix
 
-It departs from the paper by a shift layer, a loss on the mean and a sum over nested grids: docs/nfdrl.md says why.
+It departs from the paper by nested grids, a shift layer, a loss on the mean and a fence: docs/nfdrl.md says why.
 """
 
 import copy
@@ -102,6 +102,7 @@ class Args:
     shift: bool = True  # end the flow with a shift that makes its mean an output
     mean_weight: NonNegative = 1.0  # weight of the squared error on the mean
     flow_weight: NonNegative = 1.0  # weight of the distributional loss; 0 leaves a plain DQN
+    fence: NonNegative = 3.0  # push back the flow's raw outputs beyond this size; 0 does not
     terminal_std: NonNegative = 0.0  # the spread given to a terminal reward
     bandwidth: Positive = 0.05  # of the kernels of --loss kde
 
@@ -216,7 +217,7 @@ class Agent(nn.Module):
 
     def flow(self, outputs: Tensor) -> Flow:
         logits, locations, scales, half_range, mean = outputs.split(self.sizes, -1)
-        scales, half_range = scales.clamp(-9, 9).exp(), half_range.clamp(-9, 9).exp()  # in logs, all sizes learn alike
+        scales, half_range = (1.5 * scales).clamp(-9, 9).exp(), half_range.clamp(-9, 9).exp()  # any size learns alike
         flow = Flow(logits.softmax(-1), locations, scales, half_range, torch.zeros_like(half_range))
         return replace(flow, centre=mean.detach() - flow.mean()) if self.args.shift else flow
 
@@ -255,6 +256,8 @@ class Agent(nn.Module):
             distance = energy_distance(flow.quantile(levels[:, 0]), targets)
         else:
             distance = kde_loss(flow.quantile(levels[:, 0]), targets, args.bandwidth)
+        if args.fence:  # a component that leaves the range of the noise gets no gradient to bring it back
+            distance = distance + (outputs[:, : sum(self.sizes[:4])].abs() - args.fence).relu().square().sum(1)
         return (args.flow_weight * distance + args.mean_weight * (mean - target_mean).square()).mean()
 
     # ---- From here on, the three scripts are the same
@@ -382,7 +385,9 @@ def train(args: Args) -> Path:
             import wandb
 
             where = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": folder.name}
-            cleanup.enter_context(wandb.init(**where, id=about["id"], config=about, resume="allow", sync_tensorboard=True))
+            cleanup.enter_context(
+                wandb.init(**where, id=about["id"], config=about, resume="allow", sync_tensorboard=True)
+            )
         writer = cleanup.enter_context(SummaryWriter(folder, purge_step=step + 1))  # hides what a kill took back
         print(f"{protocol}\nparameters: {', '.join(f'{part} {count:,}' for part, count in parameters.items())}")
         print(f"training on {device} from step {step:,} in {folder}", flush=True)

@@ -198,7 +198,9 @@ def test_a_damaged_file_is_named_and_nothing_is_lost(stopped, pattern, damage):
     (path,) = stopped.glob(pattern)
     content = path.read_bytes()
     start, rest = content[: len(content) // 2], content[len(content) // 2 :]
-    path.write_bytes({"cut": start, "empty": b"", "flip": start + bytes(b ^ 255 for b in rest[:200]) + rest[200:]}[damage])
+    path.write_bytes(
+        {"cut": start, "empty": b"", "flip": start + bytes(b ^ 255 for b in rest[:200]) + rest[200:]}[damage]
+    )
     before = snapshot(stopped)
     with pytest.raises(InputError, match=f"{path.name} is missing or damaged"):
         resume(c51_atari, stopped)
@@ -271,6 +273,8 @@ def test_run_folders_of_format_1_still_open(script, tmp_path, capsys):
 def test_a_complete_run_of_format_1_still_evaluates_and_reports(tmp_path, capsys):
     zipfile.ZipFile(ROOT / "tests" / "fixtures" / "format-1.zip").extractall(tmp_path)
     tool("eval", tmp_path / "complete", "--episodes", 2, "--json")
-    assert json.loads(capsys.readouterr().out)["returns"] == read_json(tmp_path / "complete/result.json")["eval_returns"]
+    assert (
+        json.loads(capsys.readouterr().out)["returns"] == read_json(tmp_path / "complete/result.json")["eval_returns"]
+    )
     tool("report", tmp_path / "complete", "--output", tmp_path / "report")
     assert "160,912" in capsys.readouterr().out

@@ -160,7 +160,9 @@ def test_missing_extras_are_reported_before_training(tmp_path, monkeypatch):
 def test_a_lost_life_ends_the_bootstrap_only_if_asked(tmp_path, monkeypatch, flag):
     lost, terminals, recv, add = [], [], atari.Atari.recv, c51_atari.ReplayBuffer.add
     monkeypatch.setattr(atari.Atari, "recv", lambda self: lost.append(recv(self)) or lost[-1])
-    monkeypatch.setattr(c51_atari.ReplayBuffer, "add", lambda self, *step: terminals.append(step[2]) or add(self, *step))
+    monkeypatch.setattr(
+        c51_atari.ReplayBuffer, "add", lambda self, *step: terminals.append(step[2]) or add(self, *step)
+    )
     settings = {"env_id": "Qbert", "max_episode_frames": 700, "exploration_fraction": 1, "eval_episodes": 0}
     c51_atari.train(tiny(c51_atari, tmp_path, terminal_on_life_loss=flag, **settings))
     assert np.any([step.life_lost for step in lost]) and np.any([step.game_over for step in lost])

@@ -47,7 +47,7 @@ def line_ups(names: list[str], game: str) -> dict[str, dict[str, Contender]]:
 
 
 def race(line_up: dict[str, Contender], options: argparse.Namespace) -> list[dict[str, Any]]:
-    context, lines, turns = get_context("spawn"), {}, []
+    context, lines, turns = get_context("spawn"), dict[str, Any](), []
 
     def answer(name: str) -> dict[str, Any]:
         try:
@@ -119,7 +119,7 @@ def run(options: argparse.Namespace) -> None:
     modules = [scripts.load(name) for name in names]
     torch.set_num_threads(options.threads)
     about = modules[0].provenance(torch.cuda.is_available(), modules[0].has_bf16(contenders.DEVICE))
-    record = {key: about[key] for key in ("commit", "versions", "hardware")} | {
+    record: dict[str, Any] = {key: about[key] for key in ("commit", "versions", "hardware")} | {
         "game": game,
         "seconds": options.seconds,
     }

@@ -5,6 +5,7 @@ import copy
 import io
 import itertools
 import sys
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
+from tqdm import tqdm
 
 from tools import scripts
 from utils import InputError, atari
@@ -150,6 +152,7 @@ def plain_c51(meter: Meter, game: str, threads: int, folder: str) -> None:
 
 def serve(line: Connection, contender: Callable[..., None], game: str, threads: int, *rest: Any) -> None:
     torch.set_num_threads(threads)
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which would outlive this process
     try:
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
             contender(Meter(line), game, threads, *rest)

@@ -17,7 +17,7 @@ PUBLISHED = "Scores in the NFDRL paper (arXiv 2505.04310), at other budgets and 
 
 def collect(folders: list[Path]) -> tuple[list[runs.Run], dict[Path, str]]:
     """The complete runs at or under these folders, and what is wrong with each of the others."""
-    places = {}
+    places: dict[Path, Path] = {}
     for folder in folders:
         inside = {path.parent for name in ("config.json", "result.json") for path in folder.rglob(name)}
         if not inside:
@@ -50,8 +50,8 @@ def draw_curves(curves: pd.DataFrame, x: str, path: Path) -> None:
             budget = own["frames"].max()
             published = dopamine[(dopamine["game"] == game) & (dopamine["frames"] <= budget)]
             for (agent, points), marker in zip(published.groupby("agent"), "s^Dvop", strict=False):
-                style = {"color": "0.5", "linestyle": "--", "linewidth": 0.8, "marker": marker, "markersize": 4}
-                ax.plot(points["frames"] / 1e6, points["mean_score"], label=f"Dopamine's {agent}", **style)
+                at, label = points["frames"] / 1e6, f"Dopamine's {agent}"
+                ax.plot(at, points["mean_score"], f"--{marker}", color="0.5", linewidth=0.8, markersize=4, label=label)
             if game in paper:  # far beyond most budgets, so in words: as points they would flatten the curves
                 quoted = [f"{row['agent']} {row[game]:,g} at {row['frames'] / 1e6:g}M" for _, row in paper.iterrows()]
                 ax.text(0.02, 0.98, "\n".join(["NFDRL paper:", *quoted]), transform=ax.transAxes, va="top", size=6.5)

@@ -34,7 +34,7 @@ def normalise(game: str, score: float) -> float:
 def atari5(normalised: Sequence[np.ndarray]) -> np.ndarray:
     """In percent of human, from the seeds' normalised scores for each game of ATARI5, in that order."""
     logs = [np.log10(1 + np.maximum(0, 100 * seeds.mean(-1))) for seeds in normalised]
-    return 10 ** sum(weight * log for weight, log in zip(ATARI5.values(), logs, strict=True)) - 1
+    return 10 ** np.tensordot(list(ATARI5.values()), logs, 1) - 1
 
 
 def atari5_of(raw: Mapping[str, float]) -> float:
@@ -64,7 +64,7 @@ def estimate(statistic: Statistic, games: Sequence[np.ndarray]) -> tuple[float, 
     result = stats.bootstrap(
         games, lambda *drawn, axis: statistic(drawn), n_resamples=10_000, batch=500, method="percentile", rng=0
     )
-    return float(statistic(games)), *map(float, result.confidence_interval)
+    return float(statistic(games)), float(result.confidence_interval.low), float(result.confidence_interval.high)
 
 
 def mean_interval(scores: Sequence[float]) -> float:

@@ -17,6 +17,7 @@ import time
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -60,7 +61,7 @@ def experiment(args: dict[str, Any]) -> dict[str, Any]:
 def plan(options: argparse.Namespace) -> list[Job]:
     """Every run, checked. A folder's name ends in a digest of its flags, so other settings get other folders."""
     games = [game for name in options.games for game in GAME_SETS.get(name.lower().replace("_", "-"), [name])]
-    protocols, kinds, jobs = {game: atari.resolve(game) for game in games}, [], {}
+    protocols, kinds, jobs = {game: atari.resolve(game) for game in games}, [], dict[Path, Job]()
     for entry in options.scripts:
         name, own_flags = scripts.split_flags(entry)
         script = scripts.load(name)
