@@ -1,0 +1,24 @@
+import json
+
+from helpers import tool
+
+
+def test_counts_are_those_worked_by_hand(capsys):
+    tool("params", "--env-id", "Phoenix", "--json")
+    c51, nfdrl, vf = json.loads(capsys.readouterr().out)
+    assert (c51["script"], c51["encoder"], c51["total"], c51["bytes"]) == (
+        "c51_atari.py",
+        1_684_128,
+        1_893_432,
+        7_573_728,
+    )
+    assert nfdrl["head"] == 513 * 8 * 14
+    assert vf["head"] == 513 * 8 + 513 * 64 + 8 * 64 + 4 * 64 + 65 * 64 + 65
+    encoder = 20**2 * 32 * 4 * 8**2 + 9**2 * 64 * 32 * 4**2 + 7**2 * 64 * 64 * 3**2 + 3136 * 512
+    assert vf["multiply_adds"] == encoder + 512 * 8
+
+
+def test_flags_reach_the_script_and_a_figure_is_drawn(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    tool("params", "c51_atari.py --n-atoms 14", "nfdrl-atari", "--env-id", "q*bert", "--encoder", "compact")
+    assert capsys.readouterr().out.count("156,404") == 2 and (tmp_path / "params.png").stat().st_size > 5000

@@ -1,0 +1,55 @@
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+from helpers import ROOT, refusal, tiny_flags
+from test_resume import assert_one_whole_run
+
+pytest.importorskip("submitit")
+pytestmark = [
+    pytest.mark.slurm,
+    pytest.mark.skipif(not shutil.which("slurmctld") or os.geteuid() != 0, reason="needs Slurm's daemons, and root"),
+]
+
+
+@pytest.fixture
+def cluster(tmp_path_factory, monkeypatch):
+    home = tmp_path_factory.mktemp("slurm")
+    with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
+        ports = [str(server.getsockname()[1]) for server in (first, second)]
+    monkeypatch.setenv("SLURM_CONF", str(home / "slurm.conf"))
+    try:
+        subprocess.run([ROOT / "tests" / "slurm.sh", "start", home, *ports], check=True)
+        yield
+    finally:
+        subprocess.run([ROOT / "tests" / "slurm.sh", "stop", home], check=True)
+
+
+def test_an_array_survives_a_forced_requeue_and_the_time_limits_warning(cluster, tmp_path):
+    out = tmp_path / "a sweep"
+    words = ["sweep", "c51_atari.py", "--games", "Phoenix", "--seeds", "1", "2", "--output", str(out), "--slurm"]
+    words += ["--cpus", "1", "--time", "10", *tiny_flags("env_id", total_timesteps=2400, eval_episodes=0)]
+    assert "Slurm refused" in refusal(*words, "--partition", "absent")
+    interruptions = {1: ["scontrol", "requeue"], 2: ["scancel", "--signal=USR2"]}
+    with subprocess.Popen([sys.executable, "-m", "tools", *words], cwd=ROOT) as sweep:
+        try:
+            deadline = time.monotonic() + 200
+            while interruptions:
+                assert sweep.poll() is None and time.monotonic() < deadline
+                for seed in [seed for seed in interruptions if list(out.glob(f"*__{seed}__*/metrics.jsonl"))]:
+                    (note,) = out.glob(f"logs/*__{seed}__*.slurm-id")
+                    subprocess.run([*interruptions.pop(seed), note.read_text()], check=True)
+                time.sleep(0.05)
+            assert sweep.wait(200) == 0
+        finally:
+            sweep.kill()
+    for seed in 1, 2:
+        (folder,), (log,) = out.glob(f"*__{seed}__*"), out.glob(f"logs/*__{seed}__*.log")
+        first, second = map(int, re.findall(r"from step ([\d]+)", log.read_text().replace(",", "")))
+        assert first == 0 < second < 2400
+        assert_one_whole_run(folder, 2400, 145)
