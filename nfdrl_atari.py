@@ -26,6 +26,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, fields, replace
+from datetime import datetime
 from importlib import metadata, util
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -288,8 +289,8 @@ class Encoder(nn.Module):
     def forward(self, obs: Tensor) -> Tensor:  # (B, 4, 84, 84) uint8 -> (B, features) float32
         pixels = obs.to(torch.bfloat16 if self.bf16 else torch.float32, memory_format=torch.channels_last)
         with torch.autocast("cuda" if obs.is_cuda else "cpu", torch.bfloat16, self.bf16, cache_enabled=False):
-            # Dividing the weights by 255 saves a pass over the pixels.
-            features = self.layers(nn.functional.conv2d(pixels, self.first.weight / 255, self.first.bias, stride=4))
+            weight = self.first.weight / 255  # dividing the pixels instead would cost a pass over them
+            features = self.layers(nn.functional.conv2d(pixels, weight, self.first.bias, stride=4))
         return self.norm(features.float()).relu()
 
 
@@ -342,7 +343,7 @@ def epsilon_at(step: int, args: Args) -> float:
 def train(args: Args) -> Path:
     """Train, save and evaluate an agent, or carry on `args.resume`. Returns the run folder."""
     protocol = atari.resolve(args.env_id, args.max_episode_frames)
-    name = f"{protocol.game}__{args.exp_name}__{args.seed}__{int(time.time())}"
+    name = f"{protocol.game}__{args.exp_name}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
     folder = Path(args.resume or args.run_dir or f"runs/{name}").expanduser()
     check(args, folder)
     if (folder / "result.json").exists():
@@ -354,24 +355,21 @@ def train(args: Args) -> Path:
     torch.set_num_threads(threads)
     torch.manual_seed(args.seed)
     rng = np.random.default_rng(args.seed)
-    size = min(args.buffer_size, args.total_timesteps * 17 // 16 + 16 * args.num_envs)  # no more than the run fills
-    replay = ReplayBuffer(size, args.num_envs, args.n_step, args.gamma, device)
+    replay = ReplayBuffer(args.buffer_size, args.num_envs, args.n_step, args.gamma, device, args.total_timesteps)
     num_actions, encoder = len(atari.action_names(protocol)), Encoder(args.encoder, args.bf16 and has_bf16(device))
     agent = Agent(encoder, encoder.num_features, num_actions, args).to(device)
     target = copy.deepcopy(agent).requires_grad_(False)
     optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=args.adam_eps, fused=True, capturable=gpu)
     in_encoder, total = (sum(p.numel() for p in module.parameters()) for module in (encoder, agent))
     parameters = {"encoder": in_encoder, "head": total - in_encoder, "total": total}
-    replay.check_disk(folder / "checkpoint", args.total_timesteps, other_bytes=16 * total)
+    replay.check_disk(folder / "checkpoint", other_bytes=16 * total)
     about = {"format": FORMAT, "script": SCRIPT.name, "args": asdict(args), "protocol": asdict(protocol)}
     about |= {"num_actions": num_actions, "parameters": parameters}
 
     with open_run(folder, about | provenance(gpu, encoder.bf16)) as (cleanup, stop):
         step, updates, seconds, games = 0, 0, 0.0, list[dict[str, Any]]()
         about["id"] = json.loads((folder / "config.json").read_bytes())["id"]
-        if saved := replay.load(folder / "checkpoint"):
-            if saved["id"] != about["id"]:
-                raise InputError(f"the checkpoint in {folder} belongs to another run, of {saved['script']}")
+        if saved := replay.load(folder / "checkpoint", about["id"]):
             step, updates, seconds, games = (saved[key] for key in ("step", "updates", "seconds", "games"))
             agent.load_state_dict(saved["agent"])
             target.load_state_dict(saved["target"])
@@ -384,10 +382,8 @@ def train(args: Args) -> Path:
         if args.track:
             import wandb
 
-            where = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": folder.name}
-            cleanup.enter_context(
-                wandb.init(**where, id=about["id"], config=about, resume="allow", sync_tensorboard=True)
-            )
+            run = {"name": folder.name, "id": about["id"], "config": asdict(args), "sync_tensorboard": True}
+            cleanup.enter_context(wandb.init(args.wandb_entity, args.wandb_project_name, resume="allow", **run))
         writer = cleanup.enter_context(SummaryWriter(folder, purge_step=step + 1))  # hides what a kill took back
         print(f"{protocol}\nparameters: {', '.join(f'{part} {count:,}' for part, count in parameters.items())}")
         print(f"training on {device} from step {step:,} in {folder}", flush=True)
@@ -426,7 +422,7 @@ def train(args: Args) -> Path:
             replay.start(envs.obs, where=outcome.game_over)
 
             # Log.
-            seconds, finished = time.monotonic() - origin, step >= args.total_timesteps
+            seconds, finished, stopping = time.monotonic() - origin, step >= args.total_timesteps, bool(stop)
             for env, score, length, truncated in outcome.games:
                 at = step - args.num_envs + env + 1
                 when = {"step": at, "frames": at * atari.FRAME_SKIP, "seconds": round(seconds, 2)}
@@ -435,7 +431,7 @@ def train(args: Args) -> Path:
                 writer.add_scalar("charts/episodic_return", score, at)
                 writer.add_scalar("charts/episodic_length", length, at)
                 bar.postfix = recent = f"score {np.mean([game['return'] for game in games[-20:]]):,.1f}"
-            saving = finished or stop or seconds - saved_at >= args.checkpoint_seconds
+            saving = finished or stopping or seconds - saved_at >= args.checkpoint_seconds
             if updates - logged >= (1 if saving else 100):
                 if not (losses.isfinite() and all(p.isfinite().all() for p in agent.parameters())):
                     raise InputError(f"the loss stopped being finite by step {step:,}: try a lower --learning-rate")
@@ -459,9 +455,9 @@ def train(args: Args) -> Path:
                 state |= {"agent": agent.state_dict(), "target": target.state_dict()}
                 state |= {"optimizer": optimizer.state_dict()["state"], "numpy_rng": rng.bit_generator.state}
                 state |= {"torch_rng": torch.get_rng_state(), "cuda_rng": [torch.cuda.get_rng_state()] if gpu else []}
-                replay.save(folder / "checkpoint", about | state)
+                replay.save(folder / "checkpoint", about["id"], about | state)
                 saved_at = time.monotonic() - origin
-            if stop:
+            if stopping:
                 raise KeyboardInterrupt
 
         bar.close()
@@ -508,7 +504,6 @@ def check(args: Args, folder: Path) -> None:
     check_ranges(args)
     for broken, message in (
         (args.learning_starts < args.num_envs, "--learning-starts must be at least --num-envs"),
-        (args.max_episode_frames < 100, "--max-episode-frames must be 100 or more"),
         (set(args.exp_name) & set("/\\"), "--exp-name cannot hold a slash: choose the folder with --run-dir"),
         (args.resume and args.run_dir, "--resume names the run folder: leave out --run-dir"),
         (args.track and not util.find_spec("wandb"), "--track needs Weights & Biases: pip install wandb"),

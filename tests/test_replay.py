@@ -76,9 +76,9 @@ def test_the_ring_holds_what_plain_lists_do_through_saves_and_loads(num_envs, n_
     with tempfile.TemporaryDirectory() as folder:
 
         def reopen(old):
-            old.save(Path(folder), {"note": old.count})
+            old.save(Path(folder), "id", {"note": old.count})
             new = ReplayBuffer(size, num_envs, n_step, GAMMA, CPU)
-            assert new.load(Path(folder)) == {"note": old.count}
+            assert new.load(Path(folder), "id") == {"note": old.count}
             return new
 
         buffer, games, end = feed(ReplayBuffer(size, num_envs, n_step, GAMMA, CPU), num_envs, events, reopen)
@@ -177,7 +177,7 @@ def test_a_save_writes_only_new_screens_and_drops_overwritten_ones(tmp_path):
     on_disk = []
     for _ in range(4):
         feed(buffer, 1, ["go"] * 19)
-        buffer.save(tmp_path, {})
+        buffer.save(tmp_path, "id", {})
         on_disk.append({path.name: path.stat().st_mtime_ns for path in tmp_path.glob("frames-*")})
     assert on_disk[0].items() < on_disk[1].items()
     assert sorted(on_disk[3]) == ["frames-0000000040-0000000060.npz", "frames-0000000060-0000000080.npz"]

@@ -115,7 +115,7 @@ def before_the_cut(buffer):
 def test_no_transition_spans_the_cut(stopped):
     stop_at(20, c51_atari, c51_atari.saved_args(str(stopped)))
     buffer = ReplayBuffer(457, 2, 1, 0.99, torch.device("cpu"))
-    assert buffer.load(stopped / "checkpoint")["step"] == 240
+    assert buffer.load(stopped / "checkpoint", saved(stopped)["id"])["step"] == 240
     ids = np.arange(buffer.count)
     batch = buffer.transitions(ids[buffer.usable(ids)])
     assert len(batch.obs) == 240 and torch.equal(batch.obs[:, 1:], batch.next_obs[:, :-1])
@@ -218,7 +218,7 @@ def test_another_scripts_run_and_a_newer_format_are_named(stopped):
 def test_another_runs_checkpoint_is_named(stopped, tmp_path):
     stop_at(600, nfdrl_atari, tiny(nfdrl_atari, tmp_path / "other", total_timesteps=900))
     shutil.copytree(tmp_path / "other" / "checkpoint", stopped / "checkpoint", dirs_exist_ok=True)
-    with pytest.raises(InputError, match=r"another run, of nfdrl_atari\.py"):
+    with pytest.raises(InputError, match="belongs to another run"):
         resume(c51_atari, stopped)
 
 

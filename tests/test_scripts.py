@@ -120,6 +120,7 @@ def test_a_refusal_is_one_line(tmp_path):
         ({"buffer_size": 10**12, "total_timesteps": 10**12}, "--buffer-size"),
         ({"learning_starts": 1}, "--learning-starts"),
         ({"exp_name": "../up"}, "--exp-name"),
+        ({"max_episode_frames": 2**40}, "--max-episode-frames"),
         ({"n_atoms": 1}, "--n-atoms"),
         ({"v_min": 20}, "--v-min"),
     ],

@@ -80,7 +80,8 @@ def plan(options: argparse.Namespace) -> list[Job]:
         digest = hashlib.sha256(json.dumps([path.name, changed], sort_keys=True).encode()).hexdigest()[:8]
         label = re.sub(r"[^\w.-]", "_", args["exp_name"])[:60]
         folder = options.output.absolute() / f"{protocols[game].game}__{label}__{seed}__{digest}"
-        memory = PROCESS_BYTES + replay.SLOT_BYTES * min(args["buffer_size"], args["total_timesteps"] * 17 // 16)
+        screens = min(args["buffer_size"], replay.most_screens(args["total_timesteps"], args["num_envs"]))
+        memory = PROCESS_BYTES + replay.SLOT_BYTES * screens
         job = Job(path, [f"--env-id={game}", f"--seed={seed}", *flags], folder, args["total_timesteps"], memory)
         if jobs.setdefault(folder, job).script != path:
             raise InputError(f"two scripts are named {path.name}: give each its own --exp-name")

@@ -45,6 +45,8 @@ class Protocol:
 
 def resolve(env_id: str, max_frames: int = MAX_FRAMES) -> Protocol:
     """The protocol that a name implies: `Q*bert`, `name_this_game`, `ALE/Pong-v5`, `PongNoFrameskip-v4`..."""
+    if not 100 <= max_frames < 2**31:
+        raise InputError(f"--max-episode-frames must be from 100 to 2**31, not {max_frames}")
     name = re.sub(r"^(ale_py:)?ale/", "", env_id.strip().lower())
     name, version = re.findall(r"(?s)^(.*?)(?:(?:noframeskip|deterministic)?[-_ ]v([045]))?$", name)[0]
     games = {game.lower(): game for game in ROMS} | {"montezumasrevenge": "MontezumaRevenge"}

@@ -38,9 +38,13 @@ class Batch(NamedTuple):
 
 
 class ReplayBuffer:
-    def __init__(self, size: int, num_envs: int, n_step: int, gamma: float, device: torch.device) -> None:
+    def __init__(
+        self, size: int, num_envs: int, n_step: int, gamma: float, device: torch.device, total_steps: int = 2**60
+    ) -> None:
         if size < 16 * num_envs:
             raise InputError(f"--buffer-size must be {16 * num_envs} or more for {num_envs} environments")
+        self.most = most_screens(total_steps, num_envs)
+        size = min(size, self.most)
         on_gpu = device.type == "cuda" and size * SLOT_BYTES < torch.cuda.mem_get_info(device)[0] / 2
         if not on_gpu and size * SLOT_BYTES > (room := max(0, free_memory() - HEADROOM)):
             raise InputError(
@@ -118,7 +122,7 @@ class ReplayBuffer:
     # A checkpoint is `state.pt` and the files of screens that it lists. Screens never change, so each is written
     # once. Replacing `state.pt` is the one step that commits a save: until then the previous one is whole.
 
-    def save(self, folder: Path, trainer: dict[str, Any]) -> None:
+    def save(self, folder: Path, run_id: str, trainer: dict[str, Any]) -> None:
         """Save the buffer, and with it the trainer's own state, which `load` hands back."""
         folder.mkdir(exist_ok=True)
         chunks = [chunk for chunk in self.chunks if chunk[1] > self.oldest]
@@ -130,19 +134,20 @@ class ReplayBuffer:
                 file.flush()
                 os.fsync(file.fileno())
         slots = torch.from_numpy(self.slots[: self.count].view(np.uint8)).clone()
-        save_tensors(folder / "state.pt", {"trainer": trainer, "count": self.count, "chunks": chunks, "slots": slots})
+        state = {"run_id": run_id, "trainer": trainer, "count": self.count, "chunks": chunks, "slots": slots}
+        save_tensors(folder / "state.pt", state)
         self.chunks = chunks
         for path in set(folder.glob("frames-*.npz")) - {chunk_path(folder, chunk) for chunk in chunks}:
             path.unlink()
 
-    def load(self, folder: Path) -> dict[str, Any] | None:
+    def load(self, folder: Path, run_id: str) -> dict[str, Any] | None:
         """Restore the last save, if there is one. Call `start` next: the games in progress are gone."""
         if not (folder / "state.pt").exists():
             return None
         state = load_tensors(folder / "state.pt")
+        if state.get("run_id") != run_id:
+            raise InputError(f"the checkpoint in {folder} belongs to another run")
         self.count, self.chunks = state["count"], state["chunks"]
-        if len(state["slots"]) != self.slots[: self.count].nbytes:
-            raise InputError(f"the checkpoint in {folder} belongs to another run, of {state['trainer'].get('script')}")
         self.slots[: self.count].view(np.uint8)[:] = state["slots"].numpy()
         for start, end in self.chunks:
             path = chunk_path(folder, (start, end))
@@ -155,9 +160,9 @@ class ReplayBuffer:
             self.frames.index_copy_(0, rows, frames[-len(rows) :].to(self.frames.device))
         return state["trainer"]
 
-    def check_disk(self, folder: Path, steps: int, other_bytes: int) -> None:
+    def check_disk(self, folder: Path, other_bytes: int) -> None:
         """Refuse a disk that checkpoints could fill. During a save it holds two, at worst with nothing shared."""
-        screens = min(steps + steps // 16, 2 * self.size + CHUNK)
+        screens = min(self.most, 2 * self.size + CHUNK)
         need = screens * SCREEN * SCREEN + 2 * (self.slots.nbytes + other_bytes)
         need -= sum(path.stat().st_size for path in folder.glob("*"))
         free = shutil.disk_usage(next(p for p in folder.absolute().parents if p.exists())).free
@@ -166,6 +171,11 @@ class ReplayBuffer:
                 f"checkpoints need {need / 1e9:.2f} GB of disk and {folder.parent} has {free / 1e9:.2f} GB free: "
                 "make room, or start the run with a smaller --buffer-size or another --run-dir"
             )
+
+
+def most_screens(steps: int, num_envs: int) -> int:
+    """Room for a whole run: a screen for each step, and one more for each game. Checkpoints rely on this figure."""
+    return steps * 17 // 16 + 16 * num_envs
 
 
 def move(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
