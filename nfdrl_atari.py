@@ -220,7 +220,8 @@ class Agent(nn.Module):
         logits, locations, scales, half_range, mean = outputs.split(self.sizes, -1)
         scales, half_range = (1.5 * scales).clamp(-9, 9).exp(), half_range.clamp(-9, 9).exp()  # any size learns alike
         flow = Flow(logits.softmax(-1), locations, scales, half_range, torch.zeros_like(half_range))
-        return replace(flow, centre=mean.detach() - flow.mean()) if self.args.shift else flow
+        mean = mean.detach() if self.args.mean_weight else mean  # its own loss trains it best
+        return replace(flow, centre=mean - flow.mean()) if self.args.shift else flow
 
     def mean_of(self, outputs: Tensor) -> Tensor:
         return outputs[..., -1] if self.args.shift else self.flow(outputs).mean()[..., 0]

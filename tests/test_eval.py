@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import read_json, refusal, tool
+from helpers import read_json, refusal, tiny, tool
 
 import c51_atari
 from tools import eval as evaluation
@@ -13,11 +13,16 @@ from tools import runs
 from utils import atari
 
 
-def test_a_folder_or_a_model_repeats_the_runs_own_evaluation(run, tmp_path, capsys):
-    for source in f"{run}/", shutil.copy(run / "model.pt", tmp_path / "my model.pt"):
+def test_a_folder_or_a_model_repeats_the_runs_own_evaluation(script, tmp_path, capsys):
+    settings = {"env_id": "Qbert", "total_timesteps": 120, "max_episode_frames": 800, "eval_epsilon": 0.5}
+    folder = script.train(tiny(script, tmp_path / "a run", bf16=False, **settings))
+    returns = read_json(folder / "result.json")["eval_returns"]
+    assert any(returns)
+    for source in f"{folder}/", shutil.copy(folder / "model.pt", tmp_path / "my model.pt"):
+        capsys.readouterr()
         tool("eval", source, "--episodes", 2, "--json")
         printed = json.loads(capsys.readouterr().out)
-        assert (printed["game"], printed["returns"]) == ("Phoenix", read_json(run / "result.json")["eval_returns"])
+        assert (printed["game"], printed["returns"]) == ("Qbert", returns)
 
 
 def test_the_summary_counts_capped_games(c51_run, capsys):

@@ -18,6 +18,12 @@ def test_counts_are_those_worked_by_hand(capsys):
     assert vf["multiply_adds"] == encoder + 512 * 8
 
 
+def test_a_scripts_flag_may_stand_anywhere(capsys):
+    for words in ["--encoder", "compact", "--json"], ["--json", "--no-cuda", "c51_atari.py", "--encoder=compact"]:
+        tool("params", *words)
+        assert json.loads(capsys.readouterr().out)[0]["total"] == 208_568
+
+
 def test_flags_reach_the_script_and_a_figure_is_drawn(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     tool("params", "c51_atari.py --n-atoms 14", "nfdrl-atari", "--env-id", "q*bert", "--encoder", "compact")

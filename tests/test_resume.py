@@ -178,7 +178,7 @@ def test_a_stop_during_the_evaluation_resumes(tmp_path, c51_run):
     assert not (tmp_path / "result.json").exists()
     resume(c51_atari, tmp_path)
     assert_one_whole_run(tmp_path, 400, 20)
-    assert read_json(tmp_path / "result.json")["eval_returns"] == read_json(c51_run / "result.json")["eval_returns"]
+    torch.testing.assert_close(*(saved(folder)["agent"] for folder in (tmp_path, c51_run)), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("changes", [{"learning_rate": 0.1}, {"seed": 2}, {"env_id": "PhoenixNoFrameskip-v4"}])

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import re
 import sys
 from typing import NoReturn
 
@@ -23,6 +24,19 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message} (see {self.prog} --help)\n")
 
 
+def set_aside_unknown(words: list[str], known: set[str]) -> tuple[list[str], list[str]]:
+    """The command's own words, and the other flags with their values, which argparse would take for scripts."""
+    own, others = list[str](), list[str]()
+    pile = own
+    for word in words:
+        if word.split("=")[0] in known or re.match(r"[^-].*\.py( --.*)?$", word):
+            pile = own
+        elif word.startswith("--"):
+            pile = others
+        pile.append(word)
+    return own, [word for word in others if word != "--"]
+
+
 def main(argv: list[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
     program = "python -m tools" if __package__ == "tools" else "nfdrl-tools"
@@ -33,10 +47,10 @@ def main(argv: list[str] | None = None) -> None:
     command = importlib.import_module(f"{__package__}.{name}")  # only this one: some are slow to import
     parser = Parser(f"{program} {name}", None, command.__doc__, None, [], parser.formatter_class, allow_abbrev=False)
     command.add_arguments(parser)
-    options, rest = parser.parse_known_args(argv[1:])
-    if rest and "flags" not in options:
-        parser.error(f"unrecognised arguments: {' '.join(rest)}")
-    options.flags = [word for word in rest if word != "--"]  # for the scripts
+    words, flags = argv[1:], list[str]()
+    if parser.get_default("flags") is not None:  # the command hands other flags on to scripts
+        words, flags = set_aside_unknown(words, set(parser._option_string_actions))
+    options = parser.parse_args(words, argparse.Namespace(flags=flags))
     try:
         command.run(options)
     except (InputError, OSError) as error:

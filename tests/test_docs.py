@@ -1,0 +1,68 @@
+"""The manual's commands, run as written, with flags added at the end to make them short."""
+
+import re
+import shlex
+import shutil
+
+import pandas as pd
+import pytest
+from helpers import ROOT, tiny_flags, tool
+
+from tools import scripts
+
+SHORT = {
+    "toy": ["--updates", 30, "--jobs", 1, "--problem", "point"],
+    "eval": ["--episodes", 2],
+    "sweep": ["--games", "Phoenix", "--seeds", 1, "--jobs", 1, *tiny_flags("env_id", total_timesteps=120)],
+}
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def commands(page):
+    text = "".join(re.findall(r"(?s)```bash\n(.*?)```", page.read_text("utf-8"))).replace("\\\n", "")
+    found = (shlex.split(line.split("&&")[-1], comments=True) for line in text.splitlines())
+    return [words[1:] for words in found if words[:1] == ["python"] and "pytest" not in words]
+
+
+def follow(page):
+    for words in commands(page):
+        if words[:2] == ["-m", "tools"]:
+            tool(*words[2:], *SHORT.get(words[2], []))
+        elif "--resume" in words:
+            (script := scripts.load(words[0])).train(script.saved_args(words[-1]))
+        else:
+            (script := scripts.load(words[0])).train(scripts.parse_flags(script, words[1:] + tiny_flags()))
+
+
+def test_the_readme(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    follow(ROOT / "README.md")
+    assert {"toy.png", "params.png", "Phoenix.mp4"} <= {path.name for path in tmp_path.iterdir()}
+    assert pd.read_csv("report/runs.csv")["agent"].tolist() == ["c51_atari", "nfdrl_atari"]
+
+
+def test_the_forking_page_gives_a_qr_dqn_that_every_tool_takes(tmp_path, monkeypatch, capsys):
+    page = ROOT / "docs" / "forking.md"
+    (algorithm,) = re.findall(r"(?s)```python\n(.*?)```", page.read_text("utf-8"))
+    between = r"(?s)(# ---- The algorithm.*?\n).*?(    # ---- From here on)"
+    fork = re.sub(between, lambda cut: cut[1] + algorithm + cut[2], (ROOT / "c51_atari.py").read_text("utf-8"))
+    (tmp_path / "qr_atari.py").write_text(fork, "utf-8")
+    shutil.copy(ROOT / "c51_atari.py", tmp_path)
+    monkeypatch.setattr(scripts, "ROOT", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    follow(page)
+    assert pd.read_csv("report/runs.csv").set_index("agent")["head_parameters"]["qr_atari"] == 161 * 8 * 32
+    assert "mean score" in capsys.readouterr().out and (tmp_path / "qr.mp4").exists()
+    tool("toy", "qr_atari.py", "--problem", "bimodal", "--updates", 500, "--json")
+    assert float(re.search(r'"w1": ([\d.]+)', capsys.readouterr().out)[1]) < 0.3
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_flags_exist_and_links_lead_somewhere(page, tmp_path):
+    for words in commands(page) if page.name != "forking.md" else []:
+        if words[0].endswith(".py"):
+            scripts.parse_flags(scripts.load(words[0]), words[1:])
+        elif words[2] == "sweep":
+            tool(*words[2:], "--dry-run", "--output", tmp_path)
+    for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
+        assert (page.parent / link).exists(), link

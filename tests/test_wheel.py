@@ -1,0 +1,35 @@
+import os
+import shutil
+import subprocess
+import zipfile
+
+from helpers import ROOT, python, tiny_flags
+
+PIP_OFFLINE = "--no-deps", "--no-build-isolation", "--no-index", "--quiet"
+
+
+def test_the_wheel_works_from_another_folder_and_a_git_url_installs_the_same(tmp_path):
+    source, site, work = tmp_path / "source", tmp_path / "site", tmp_path / "my work"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "runs", "tests", "docs", "*venv*", "__pycache__"))
+    git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for words in ["init", "-q"], ["add", "."], ["commit", "-qm", "All", "--no-gpg-sign"]:
+        subprocess.run(git + words, check=True)
+    python("-m", "pip", "wheel", *PIP_OFFLINE, "--wheel-dir", tmp_path, source, check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    python("-m", "pip", "install", *PIP_OFFLINE, "--target", site, wheel, check=True)
+    python("-m", "pip", "install", *PIP_OFFLINE, "--target", tmp_path / "git", f"git+{source.as_uri()}", check=True)
+    names = zipfile.ZipFile(wheel).namelist()
+    assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"nfdrl"}
+    for name in (name for name in names if name.startswith("nfdrl/")):
+        assert (tmp_path / "git" / name).read_bytes() == (site / name).read_bytes()
+    assert sorted(os.listdir(site / "bin")) == ["c51-atari", "nfdrl-atari", "nfdrl-tools", "vf-atari"]
+
+    def command(name, *words):
+        done = python(site / "bin" / name, *words, cwd=work, env=os.environ | {"PYTHONPATH": str(site)})
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    work.mkdir()
+    command("vf-atari", "--run-dir", "runs/first", *tiny_flags())
+    assert "mean score" in command("nfdrl-tools", "eval", "runs/first", "--episodes", 1)
+    assert "vf_atari" in command("nfdrl-tools", "report", "runs")
