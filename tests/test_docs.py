@@ -38,7 +38,7 @@ def test_the_readme(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     follow(ROOT / "README.md")
     assert {"toy.png", "params.png", "Phoenix.mp4"} <= {path.name for path in tmp_path.iterdir()}
-    assert pd.read_csv("report/runs.csv")["agent"].tolist() == ["c51_atari", "nfdrl_atari"]
+    assert sorted(pd.read_csv("report/runs.csv")["agent"]) == ["c51_atari", "nfdrl_atari"]
 
 
 def test_the_forking_page_gives_a_qr_dqn_that_every_tool_takes(tmp_path, monkeypatch, capsys):

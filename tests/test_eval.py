@@ -14,7 +14,7 @@ from utils import atari
 
 
 def test_a_folder_or_a_model_repeats_the_runs_own_evaluation(script, tmp_path, capsys):
-    settings = {"env_id": "Qbert", "total_timesteps": 120, "max_episode_frames": 800, "eval_epsilon": 0.5}
+    settings = {"total_timesteps": 120, "max_episode_frames": 600, "eval_epsilon": 0.5}
     folder = script.train(tiny(script, tmp_path / "a run", bf16=False, **settings))
     returns = read_json(folder / "result.json")["eval_returns"]
     assert any(returns)
@@ -22,7 +22,7 @@ def test_a_folder_or_a_model_repeats_the_runs_own_evaluation(script, tmp_path, c
         capsys.readouterr()
         tool("eval", source, "--episodes", 2, "--json")
         printed = json.loads(capsys.readouterr().out)
-        assert (printed["game"], printed["returns"]) == ("Qbert", returns)
+        assert (printed["game"], printed["returns"]) == ("Phoenix", returns)
 
 
 def test_the_summary_counts_capped_games(c51_run, capsys):

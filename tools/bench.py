@@ -19,6 +19,7 @@ from tools import cli, contenders, scripts, tables
 from utils import InputError, atari
 
 SECTIONS = "peers", "heads", "replay"
+CHECKPOINT_SECONDS = 300  # the scripts' default
 Contender = tuple[Any, ...]  # a function of `contenders`, the game, and the function's own arguments
 
 
@@ -104,6 +105,12 @@ def head_table(turns: list[dict[str, Any]]) -> pd.DataFrame:
     )
 
 
+def save_table(saves: dict[str, Any]) -> pd.DataFrame:
+    seconds = pd.Series(saves["seconds"])
+    row = {"new screens in a checkpoint": f"{saves['steps']:,}", "seconds to save": spread(seconds, 2)}
+    return pd.DataFrame([row | {"% of the run's time": spread(100 * seconds / CHECKPOINT_SECONDS, 2)}])
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("scripts", nargs="*", metavar="SCRIPT", help="for the heads section (default: all)")
     parser.add_argument("--env-id", default="Phoenix", help="one of the usual 57 games (default: Phoenix)")
@@ -135,5 +142,9 @@ def run(options: argparse.Namespace) -> None:
             costs = {name: contenders.head_costs(name, 18) for name in names}
             record["head_costs"] = [{"script": n} | next(costs[n]) for _ in range(options.repeats) for n in names]
             print(f"\n{tables.markdown(head_table(record['head_costs']))}")
+        if section == "replay":
+            steps = int(CHECKPOINT_SECONDS * pd.DataFrame(record[section])["steps_per_second"].median())
+            record["saves"] = {"steps": steps, "seconds": contenders.save_times(steps, 3)}
+            print(f"\n{tables.markdown(save_table(record['saves']))}")
         options.output.write_text(json.dumps(record, indent=1) + "\n")
     print(f"\nwritten to {options.output}")

@@ -5,11 +5,13 @@ import copy
 import io
 import itertools
 import sys
+import tempfile
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -66,6 +68,11 @@ def peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def add_screens(buffer: ReplayBuffer, obs: np.ndarray, count: int) -> None:
+    for _ in range(count // len(obs)):
+        buffer.add(np.zeros(len(obs), int), np.zeros(len(obs)), np.zeros(len(obs), bool), obs[:, -1].copy())
+
+
 def script(meter: Meter, game: str, threads: int, folder: str, name: str, flags: list[str], fill: bool) -> None:
     """A script's own `main`, with stopwatches on the calls that its loop makes."""
     module: Any = scripts.load(name)
@@ -80,8 +87,8 @@ def script(meter: Meter, game: str, threads: int, folder: str, name: str, flags:
 
     def fill_and_start(self: ReplayBuffer, obs: np.ndarray, where: np.ndarray | None = None) -> None:
         start(self, obs, where)
-        while fill and self.count < self.size:
-            self.add(np.zeros(len(obs), int), np.zeros(len(obs)), np.zeros(len(obs), bool), obs[:, -1].copy())
+        if fill and self.count < self.size:
+            add_screens(self, obs, self.size)
 
     envs.recv, envs.send, buffers.start = recv_and_tick, meter.timed("emulator", envs.send), fill_and_start
     buffers.sample = meter.timed("sampling", buffers.sample)
@@ -179,3 +186,19 @@ def head_costs(name: str, num_actions: int) -> Iterator[dict[str, float]]:
         start = time.perf_counter()
         torch.stack([update(*batch) for _ in range(20)]).cpu()
         yield {"update_ms": 50 * (time.perf_counter() - start), "saved_bytes": sum(kept.values())}
+
+
+def save_times(steps: int, repeats: int) -> list[float]:
+    """Seconds for a checkpoint of a full replay of a million screens, `steps` after the last, with Nature's weights."""
+    buffer, obs = ReplayBuffer(10**6, 16, 1, 0.99, DEVICE), np.ones((16, 1, 84, 84), np.uint8)
+    buffer.start(obs)
+    add_screens(buffer, obs, buffer.size)
+    buffer.chunks, times = [(0, buffer.count)], []  # as if those were on disk already
+    trainer = {part: torch.rand(1_900_000) for part in ("agent", "target", "first moment", "second moment")}
+    for _ in range(repeats):
+        add_screens(buffer, obs, steps)
+        with tempfile.TemporaryDirectory(dir=".") as folder:  # where runs go: /tmp may be in memory
+            start = time.perf_counter()
+            buffer.save(Path(folder), "bench", trainer)
+            times.append(time.perf_counter() - start)
+    return times

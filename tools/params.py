@@ -41,6 +41,7 @@ def draw(agents: dict[str, tuple[ModuleType, Any]], game: str, num_actions: int,
         heads = [sizes(scripts.build_agent(script, variant, num_actions))["head"] for variant in variants]
         ax.loglog(RESOLUTIONS, heads, marker="o", label=name)
     ax.set_xticks(RESOLUTIONS, map(str, RESOLUTIONS))
+    figures.count_ticks(ax.yaxis)
     ax.set(xlabel="resolution: atoms or samples", ylabel="head parameters", title=f"{game}, {num_actions} actions")
     figures.save(figure, path)
 

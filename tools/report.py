@@ -71,6 +71,9 @@ def draw_parameters(table: pd.DataFrame, path: Path) -> None:
         size = own.loc[own["game"] == "Phoenix", "parameters"].iloc[0]
         axes[-1].semilogx(size, scores.atari5_of(own.groupby("game")["score"].mean()), "o", color=colours(table)[agent])
         axes[-1].set(title="Atari-5", xlabel="parameters on Phoenix", ylabel="% of human")
+    for ax in axes:
+        ax.set_xlim(table["parameters"].min() / 2, table["parameters"].max() * 2)
+        figures.count_ticks(ax.xaxis)
     figures.save(figure, path)
 
 

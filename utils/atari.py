@@ -205,14 +205,19 @@ def check_video_encoder() -> None:
 def write_video(path: Path, images: Iterable[np.ndarray]) -> None:
     """An MP4 or a GIF with one image an agent step, which plays at the game's real speed."""
     gif = {"codec": "gif", "pix_fmt_out": "pal8", "output_params": ["-vf", GIF_PALETTE]}
-    options: dict[str, Any] = gif if path.suffix.lower() == ".gif" else {"quality": 8}
+    options = gif if path.suffix.lower() == ".gif" else {"quality": 8}
     writer = None
     try:
         for image in images:
             if writer is None:
                 size = image.shape[1::-1]
                 writer = imageio_ffmpeg.write_frames(
-                    str(path.absolute()), size, fps=STEPS_PER_SECOND, macro_block_size=2, **options
+                    str(path.absolute()),
+                    size,
+                    fps=STEPS_PER_SECOND,
+                    macro_block_size=2,
+                    ffmpeg_log_level="error",
+                    **options,
                 )
                 writer.send(None)
             writer.send(np.ascontiguousarray(image))

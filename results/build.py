@@ -1,0 +1,65 @@
+"""python -m results.build: rebuilds the manual's tables and figures from the files in this folder."""
+
+import json
+import re
+from pathlib import Path
+
+import pandas as pd
+
+from tools import bench, report, tables, toy
+
+RESULTS = Path(__file__).parent
+ROOT, IMAGES = RESULTS.parent, RESULTS.parent / "docs" / "images"
+PAGES = ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))
+TOY_NAMES = {  # by how a row's command starts; the first match counts
+    "c51_atari.py": "C51",
+    "nfdrl_atari.py --loss kde": "NFDRL-S as written",
+    "nfdrl_atari.py --loss exact": "NFDRL-E as written",
+    "nfdrl_atari.py": "NFDRL",
+    "vf_atari.py --no-split": "Value Forcing as written",
+    "vf_atari.py": "Value Forcing",
+}
+
+
+def toy_rows() -> list[dict]:
+    rows = json.loads((RESULTS / "toy.json").read_bytes())
+    names = [next(name for start, name in TOY_NAMES.items() if row["script"].startswith(start)) for row in rows]
+    return [row | {"script": name} for row, name in zip(rows, names, strict=True)]
+
+
+def toy_table(column: str, rows: list[dict]) -> pd.DataFrame:
+    return toy.table(rows, column).map("{:.3f}".format).rename_axis("agent").reset_index()
+
+
+def all_tables() -> dict[str, pd.DataFrame]:
+    rows, speed = toy_rows(), json.loads((RESULTS / "bench.json").read_bytes())
+    defaults = [row for row in rows if "as written" not in row["script"]]
+    headline = [row for row in defaults if row["problem"] in ("bimodal", "trimodal", "lottery", "far", "arcade")]
+    runs = pd.read_csv(RESULTS / "early-runs.csv")
+    scores = {"train_return": "training score", "score": "evaluation", "capped": "games at the cap"}
+    early = runs[["game", "agent", "parameters", "seed", *scores]].rename(columns=scores)
+    return {
+        "toy-headline": toy_table("w1", headline),
+        "toy-w1": toy_table("w1", rows),
+        "toy-mean": toy_table("mean_error", rows),
+        "early": early.map(lambda cell: cell if isinstance(cell, str) else f"{cell:,.0f}"),
+        "saves": bench.save_table(speed["saves"]),
+        "head-costs": bench.head_table(speed["head_costs"]),
+    } | {section: bench.summary(speed[section]) for section in bench.SECTIONS}
+
+
+def rebuilt(page: Path, built: dict[str, pd.DataFrame]) -> str:
+    """The page, with each table between its two comments made anew."""
+
+    def fill(marked: re.Match[str]) -> str:
+        return f"<!-- table: {marked[1]} -->\n{tables.markdown(built[marked[1]])}\n<!-- end -->"
+
+    return re.sub(r"(?s)<!-- table: (\S+) -->.*?<!-- end -->", fill, page.read_text("utf-8"))
+
+
+if __name__ == "__main__":
+    built = all_tables()
+    for page in PAGES:
+        page.write_text(rebuilt(page, built), "utf-8")
+    toy.draw(toy_rows(), IMAGES / "toy.png")
+    report.draw_curves(pd.read_csv(RESULTS / "early-curves.csv"), "frames", IMAGES / "early.png")
