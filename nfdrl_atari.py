@@ -131,6 +131,11 @@ class Flow:
     def quantile(self, levels: Tensor) -> Tensor:
         return self(torch.special.ndtri(levels.clamp(1e-6, 1 - 1e-6)))
 
+    def grid(self) -> tuple[Tensor, Tensor]:
+        """A centre and half-width around the range. Nodes that kept their place in it would make false minima."""
+        half_range = self.half_range.detach()
+        return self.centre.detach() + (torch.rand_like(half_range) - 0.5) * half_range, 2 * half_range + 0.1
+
     def inverse(self, y: Tensor) -> Tensor:
         z = torch.zeros_like(y)
         for halvings in range(32):  # bisection on ±8
@@ -251,9 +256,8 @@ class Agent(nn.Module):
                 targets += (discounts == 0) * args.terminal_std * torch.randn_like(targets)
         outputs = pick(self.outputs(self.encoder(batch.obs)), batch.actions)
         flow, mean = self.flow(outputs), self.mean_of(outputs)
-        if args.loss == "surrogate":  # the grid depends on the prediction alone, so no target sample can bias it
-            centre, half_width = flow.centre.detach(), 1.25 * flow.half_range.detach() + 0.1
-            distance = nested_loss(flow.quantile(levels[:, :2].flatten(1)), targets, centre, half_width, self.form)
+        if args.loss == "surrogate":
+            distance = nested_loss(flow.quantile(levels[:, :2].flatten(1)), targets, *flow.grid(), self.form)
         elif args.loss == "exact":
             distance = energy_distance(flow.quantile(levels[:, 0]), targets)
         else:

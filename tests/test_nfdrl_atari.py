@@ -87,6 +87,18 @@ def test_the_surrogate_grows_with_distance():
     assert losses[0] == 0 and all(far > 1.5 * near for near, far in pairwise(losses))
 
 
+@pytest.mark.parametrize("odds", [0.15, 0.2, 0.25, 0.3, 0.4])
+def test_the_surrogate_has_no_false_minimum_on_the_way_to_a_rare_outcome(odds):
+    """The truth pays 5 with odds 0.1. Among bets with its mean, the squared Cramér distance is odds / 2 − 0.05."""
+    odds = torch.tensor(odds, requires_grad=True)
+    prize = (0.5 / odds).expand(2000, 1)
+    centre, half_width = Flow(None, None, None, prize / 2, prize / 2).grid()
+    nothing, ours, theirs = (grid_masses((y - centre) / half_width, 129) for y in (0, prize, 5))
+    gap = (0.1 - odds) * nothing + odds * ours - 0.1 * theirs
+    (half_width * gap @ FORM * gap).sum(1).mean().backward()
+    assert odds.grad.item() == pytest.approx(0.5, abs=0.15)
+
+
 def test_the_gradient_from_two_samples_is_on_average_the_true_one():
     """The truth takes its masses from 20,000 quantiles. One draw used twice must fail the same comparison."""
     size, scale = 60_000, torch.tensor(1.0, requires_grad=True)

@@ -137,8 +137,9 @@ def test_sigterm_saves_and_prints_a_command_that_resumes(tmp_path):
 
 def test_kills_at_random_moments_lose_one_interval_at_most(script, tmp_path):
     """Every other kill waits for a save to begin. Set KILLS=17 for 51 of them over the three scripts."""
-    rng, steps, interval = random.Random(script.__name__), 600 * KILLS, 0.2
+    rng, steps, interval = random.Random(script.__name__), 400 + 300 * KILLS, 0.1
     flags = tiny_flags(total_timesteps=steps, checkpoint_seconds=interval, buffer_size=500, eval_episodes=0)
+    inside = 0
     for kill in range(KILLS):
         words = ["--resume", tmp_path] if kill else ["--run-dir", tmp_path, *flags]
         with subprocess.Popen([sys.executable, script.SCRIPT, *words], stdout=subprocess.PIPE, text=True) as process:
@@ -147,7 +148,7 @@ def test_kills_at_random_moments_lose_one_interval_at_most(script, tmp_path):
             deadline = time.monotonic() + 10
             while len(read_games_so_far(tmp_path)) < 2 * kill + 2 and time.monotonic() < deadline:
                 time.sleep(0.01)
-            time.sleep(rng.uniform(0, 0.3))
+            time.sleep(rng.uniform(0, 0.15))
             before = set(tmp_path.glob("checkpoint/frames-*"))
             while kill % 2 and set(tmp_path.glob("checkpoint/frames-*")) <= before:
                 assert process.poll() is None
@@ -155,10 +156,17 @@ def test_kills_at_random_moments_lose_one_interval_at_most(script, tmp_path):
             process.kill()
         assert process.returncode == -signal.SIGKILL
         state = saved(tmp_path) if (tmp_path / "checkpoint" / "state.pt").exists() else {"step": 0, "seconds": 0}
+        inside += bool(list(tmp_path.glob("checkpoint/.*partial")) or unlisted_screens(tmp_path))
         lost = [game["seconds"] for game in read_games_so_far(tmp_path) if game["step"] > state["step"]]
         assert max(lost, default=0) - min(lost, default=0) <= interval + 0.5  # the step that notices takes time too
+    print(f"{inside} of {KILLS} kills left a save half done")
     resume(script, tmp_path)
     assert_one_whole_run(tmp_path, steps, (steps - 80) // 16)
+
+
+def unlisted_screens(folder):
+    state = folder / "checkpoint" / "state.pt"
+    return len(list(folder.glob("checkpoint/frames-*"))) - (len(load_tensors(state)["chunks"]) if state.exists() else 0)
 
 
 def read_games_so_far(folder):
