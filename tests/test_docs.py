@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 from helpers import ROOT, tiny_flags, tool
 
+from results import build
 from tools import scripts
 
 SHORT = {
@@ -15,7 +16,6 @@ SHORT = {
     "eval": ["--episodes", 2],
     "sweep": ["--games", "Phoenix", "--seeds", 1, "--jobs", 1, *tiny_flags("env_id", total_timesteps=120)],
 }
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def commands(page):
@@ -57,7 +57,12 @@ def test_the_forking_page_gives_a_qr_dqn_that_every_tool_takes(tmp_path, monkeyp
     assert float(re.search(r'"w1": ([\d.]+)', capsys.readouterr().out)[1]) < 0.3
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_published_tables_are_those_of_the_stored_results():
+    tables = build.all_tables()
+    assert all(build.rebuilt(page, tables) == page.read_text("utf-8") for page in build.PAGES)
+
+
+@pytest.mark.parametrize("page", build.PAGES, ids=lambda page: page.name)
 def test_flags_exist_and_links_lead_somewhere(page, tmp_path):
     for words in commands(page) if page.name != "forking.md" else []:
         if words[0].endswith(".py"):

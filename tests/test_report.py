@@ -80,6 +80,17 @@ def test_files_saved_again_on_windows_give_the_same_report(make, report):
     assert report()[0] == before
 
 
+def test_runs_with_no_finished_game_or_no_evaluation(make, report):
+    (make() / "metrics.jsonl").write_text("")
+    for folder in make(seed=2), make(seed=3):
+        result = read_json(folder / "result.json") | {"eval_returns": [], "eval_capped": []}
+        (folder / "result.json").write_text(json.dumps(result))
+    (folder / "metrics.jsonl").write_text("")
+    page, table = report()
+    assert table["score"].tolist() == [1000, result["train_return"]]
+    assert "training scores" in page and "has no score" in page
+
+
 def test_a_name_stays_text(make, report, tmp_path):
     make(exp_name="=1+1 | <b>$x_$ 5%\\input")
     page, table = report()

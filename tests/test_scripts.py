@@ -102,6 +102,13 @@ def test_a_copy_under_another_name_runs_as_it_is(tmp_path):
     assert (folder / "my idea.py").exists() and (folder / "result.json").exists()
 
 
+def test_a_bug_in_a_forks_loss_shows_its_traceback_and_does_not_hang(tmp_path):
+    """It is raised while the emulator is in the middle of a step."""
+    fork = "import c51_atari; c51_atari.Agent.loss = lambda *_: int('bug'); c51_atari.main()"
+    done = python("-c", fork, "--run-dir", tmp_path, *tiny_flags(), timeout=120)
+    assert done.returncode == 1 and "Traceback" in done.stderr and "ValueError" in done.stderr
+
+
 def test_a_refusal_is_one_line(tmp_path):
     done = python(ROOT / "vf_atari.py", "--env-id", "Pheonix", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (1, "error: unknown game 'Pheonix': did you mean Phoenix?\n")

@@ -41,10 +41,6 @@ def agent_names(found: list[Run]) -> list[str]:
     names = []
     for key, own in zip(keys, traits, strict=True):
         differing = [name for name, value in own.items() if any(peer.get(name) != value for peer in peers[key])]
-        if "script" in differing and len({(peer["script"], peer["code"]) for peer in peers[key]}) == len(
-            {peer["script"] for peer in peers[key]}
-        ):
-            differing.remove("code")  # the script's name says it already
         names.append(" ".join([key[0], *(f"{name}={own[name]}" for name in differing)]))
     return names
 
