@@ -233,20 +233,22 @@ class Encoder(nn.Module):
     def __init__(self, kind: str, bf16: bool = False) -> None:
         super().__init__()
         first, second, third, self.num_features = {"nature": (32, 64, 64, 512), "compact": (16, 32, 16, 160)}[kind]
-        self.bf16, self.first = bf16, nn.Conv2d(4, first, 8, stride=4)
+        self.compact, self.bf16, self.first = kind == "compact", bf16, nn.Conv2d(4, first, 8, stride=4)
         self.layers = nn.Sequential(
             nn.ReLU(inplace=True),
             *(nn.Conv2d(first, second, 4, stride=2), nn.ReLU(inplace=True)),
             *(nn.Conv2d(second, third, 3), nn.ReLU(inplace=True)),
             *(nn.Flatten(), nn.Linear(third * 7 * 7, self.num_features)),
         )
-        self.norm = nn.LayerNorm(self.num_features) if kind == "compact" else nn.Identity()
+        self.norm = nn.LayerNorm(self.num_features) if self.compact else nn.Identity()
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, obs: Tensor) -> Tensor:  # (B, 4, 84, 84) uint8 -> (B, features) float32
         pixels = obs.to(torch.bfloat16 if self.bf16 else torch.float32, memory_format=torch.channels_last)
         with torch.autocast("cuda" if obs.is_cuda else "cpu", torch.bfloat16, self.bf16, cache_enabled=False):
             weight = self.first.weight / 255  # dividing the pixels instead would cost a pass over them
+            if self.compact:  # filters that sum to zero are blind to flat background, which would drown small objects
+                weight = weight - weight.mean((1, 2, 3), keepdim=True)
             features = self.layers(nn.functional.conv2d(pixels, weight, self.first.bias, stride=4))
         return self.norm(features.float()).relu()
 

@@ -217,3 +217,10 @@ def test_the_fast_update_gives_the_plain_loss_and_gradient(script, bf16, loss_to
     (loss, gradient), (plain_loss, plain_gradient) = results
     assert loss == pytest.approx(plain_loss, rel=loss_tolerance)
     assert (gradient - plain_gradient).norm() < gradient_tolerance * plain_gradient.norm()
+
+
+def test_the_compact_encoder_is_blind_to_brightness_and_sees_a_small_object():
+    encoder, screens = c51_atari.Encoder("compact"), torch.full((3, 4, 84, 84), 40, dtype=torch.uint8)
+    screens[1], screens[2, :, 40:42, 40:42] = 200, 200
+    dark, bright, with_object = encoder(screens)
+    assert (bright - dark).abs().max() < 1e-4 and (with_object - dark).abs().max() > 1e-3
