@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from results import study
 from tools import bench, report, tables, toy
 
 RESULTS = Path(__file__).parent
@@ -31,18 +32,21 @@ def toy_table(column: str, rows: list[dict]) -> pd.DataFrame:
     return toy.table(rows, column).map("{:.3f}".format).rename_axis("agent").reset_index()
 
 
+def run_table(runs: pd.DataFrame) -> pd.DataFrame:
+    scores = {"train_return": "training", "eval_return": "evaluation", "eval_truncated": "games at the cap"}
+    shown = runs.sort_values(["game", "agent", "seed"])[["game", "agent", "encoder", "parameters", "seed", *scores]]
+    return shown.rename(columns=scores).map(lambda cell: cell if isinstance(cell, str) else f"{cell:,.0f}")
+
+
 def all_tables() -> dict[str, pd.DataFrame]:
     rows, speed = toy_rows(), json.loads((RESULTS / "bench.json").read_bytes())
     defaults = [row for row in rows if "as written" not in row["script"]]
     headline = [row for row in defaults if row["problem"] in ("bimodal", "trimodal", "lottery", "far", "arcade")]
-    runs = pd.read_csv(RESULTS / "early-runs.csv")
-    scores = {"train_return": "training score", "score": "evaluation", "capped": "games at the cap"}
-    early = runs[["game", "agent", "parameters", "seed", *scores]].rename(columns=scores)
     return {
         "toy-headline": toy_table("w1", headline),
         "toy-w1": toy_table("w1", rows),
         "toy-mean": toy_table("mean_error", rows),
-        "early": early.map(lambda cell: cell if isinstance(cell, str) else f"{cell:,.0f}"),
+        "early": run_table(study.read(RESULTS / "early.csv")),
         "saves": bench.save_table(speed["saves"]),
         "head-costs": bench.head_table(speed["head_costs"]),
     } | {section: bench.summary(speed[section]) for section in bench.SECTIONS}
