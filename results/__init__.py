@@ -1,0 +1,1 @@
+"""The tables behind the published figures, and the commands that make and draw them."""
