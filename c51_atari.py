@@ -247,8 +247,8 @@ def train(args: Args) -> Path:
     in_encoder, total = (sum(p.numel() for p in module.parameters()) for module in (encoder, agent))
     parameters = {"encoder": in_encoder, "head": total - in_encoder, "total": total}
     replay.check_disk(folder / "checkpoint", other_bytes=16 * total)
-    about = {"format": FORMAT, "script": SCRIPT.name, "args": asdict(args), "protocol": asdict(protocol)}
-    about |= {"num_actions": num_actions, "parameters": parameters}
+    about: dict[str, Any] = {"format": FORMAT, "script": SCRIPT.name, "args": asdict(args)}
+    about |= {"protocol": asdict(protocol), "num_actions": num_actions, "parameters": parameters}
 
     with open_run(folder, about | provenance(gpu, encoder.bf16)) as (cleanup, stop):
         step, updates, seconds, games = 0, 0, 0.0, list[dict[str, Any]]()
@@ -346,6 +346,7 @@ def train(args: Args) -> Path:
 
         bar.close()
         save_tensors(folder / "model.pt", about | {"weights": {k: v.cpu() for k, v in agent.state_dict().items()}})
+        encoder.bf16 = False  # score the model as it will be loaded: rounding can flip a close choice of action
         played = evaluate(agent, protocol, folder, stop)
         for episode, game in enumerate(played):
             writer.add_scalar("eval/episodic_return", game.score, step + 1 + episode)

@@ -224,3 +224,11 @@ def test_the_compact_encoder_is_blind_to_brightness_and_sees_a_small_object():
     screens[1], screens[2, :, 40:42, 40:42] = 200, 200
     dark, bright, with_object = encoder(screens)
     assert (bright - dark).abs().max() < 1e-4 and (with_object - dark).abs().max() > 1e-3
+
+
+def test_training_uses_bfloat16_and_the_final_evaluation_float32(tmp_path, monkeypatch):
+    seen, forward = [], c51_atari.Encoder.forward
+    monkeypatch.setattr(c51_atari, "has_bf16", lambda device: True)
+    monkeypatch.setattr(c51_atari.Encoder, "forward", lambda self, obs: seen.append(self.bf16) or forward(self, obs))
+    c51_atari.train(tiny(c51_atari, tmp_path, total_timesteps=100))
+    assert all(seen[:-50]) and len(seen) > 50 and not any(seen[-50:])  # the games are capped at 50 steps
