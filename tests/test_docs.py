@@ -67,7 +67,7 @@ def test_flags_exist_and_links_lead_somewhere(page, tmp_path):
     for words in commands(page) if page.name != "forking.md" else []:
         if words[0].endswith(".py"):
             scripts.parse_flags(scripts.load(words[0]), words[1:])
-        elif words[2] == "sweep":
+        elif words[1:3] == ["tools", "sweep"]:
             tool(*words[2:], "--dry-run", "--output", tmp_path)
     for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
         assert (page.parent / link).exists(), link

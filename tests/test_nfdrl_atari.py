@@ -47,7 +47,7 @@ def test_density_mean_and_quantiles_match_samples(seed):
     counts, edges = np.histogram(samples, 20, (low, high))
     density = flow.log_density(flow.inverse(torch.tensor(edges[1:] + edges[:-1]) / 2)).exp()
     assert density.numpy() == pytest.approx(counts / len(samples) / np.diff(edges), rel=0.04)
-    assert flow.mean().item() == pytest.approx(samples.mean(), abs=4 * samples.std().item() / len(samples) ** 0.5)
+    assert flow.mean().item() == pytest.approx(samples.mean().item(), abs=4 * stats.sem(samples.numpy()))
     assert (samples < flow.quantile(torch.tensor([0.2]))).double().mean() == pytest.approx(0.2, abs=0.003)
 
 

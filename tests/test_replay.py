@@ -129,15 +129,15 @@ def test_three_games_of_five_steps_are_fifteen_transitions():
 
 @pytest.mark.parametrize("n_step", [1, 3])
 def test_real_play_matches_the_buffers_of_stable_baselines3(n_step):
-    spaces = 900, gymnasium.spaces.Box(0, 255, (4, 84, 84), np.uint8), gymnasium.spaces.Discrete(6), "cpu"
+    spaces = 1100, gymnasium.spaces.Box(0, 255, (4, 84, 84), np.uint8), gymnasium.spaces.Discrete(6), "cpu"
     theirs = buffers.NStepReplayBuffer(*spaces, n_steps=3, gamma=GAMMA) if n_step > 1 else buffers.ReplayBuffer(*spaces)
-    ours, games = ReplayBuffer(900, 1, n_step, GAMMA, CPU), []
-    for obs, actions, outcome, next_obs, _ in play_into(ours, atari.Protocol("Qbert", max_frames=1304), 1, 800):
+    ours, games = ReplayBuffer(1100, 1, n_step, GAMMA, CPU), []
+    for obs, actions, outcome, next_obs, _ in play_into(ours, atari.Protocol("Qbert", max_frames=1320), 1, 1000):
         info = {"TimeLimit.truncated": outcome.game_over[0] and not outcome.terminated[0]}
         theirs.add(obs, next_obs, actions, outcome.rewards, outcome.game_over, [info])
         games += outcome.games
     assert {game.truncated for game in games} == {True, False}
-    got, wanted = everything(ours), theirs._get_samples(np.arange(800))
+    got, wanted = everything(ours), theirs._get_samples(np.arange(1000))
     assert torch.equal(got.obs, wanted.observations) and torch.equal(got.next_obs, wanted.next_observations)
     assert torch.equal(got.actions, wanted.actions[:, 0]) and got.rewards.any()
     torch.testing.assert_close(got.rewards, wanted.rewards[:, 0])
