@@ -7,9 +7,9 @@ from pathlib import Path
 import pandas as pd
 
 from results import study
+from results.study import RESULTS
 from tools import bench, report, tables, toy
 
-RESULTS = Path(__file__).parent
 ROOT, IMAGES = RESULTS.parent, RESULTS.parent / "docs" / "images"
 PAGES = ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))
 TOY_NAMES = {  # by how a row's command starts; the first match counts

@@ -64,20 +64,18 @@ def job_for(trial: Trial, steps: int, output: Path) -> Job:
 
 
 def row(run: runs.Run) -> dict[str, Any]:
-    result, game = run.result, run.protocol.game
+    result, game, reported = run.result, run.protocol.game, compare.row(run)
     returns, capped = result["eval_returns"], result["eval_capped"]
     last_million = [played["return"] for played in run.games if played["frames"] > result["frames"] - 10**6]
     return {
-        "frames": result["frames"],
-        "parameters": result["parameters"]["total"],
-        "train_return": result["train_return"],
+        **{key: reported[key] for key in ("frames", "parameters", "train_return")},
         "train_return_last_million": pd.Series(last_million, dtype=float).mean(),  # Dopamine's measure
-        "eval_return": sum(returns) / len(returns),
+        "eval_return": reported["score"],
         "eval_return_capped_as_random": compare.as_random(game, returns, capped).mean(),
-        "eval_episodes": len(returns),
-        "eval_truncated": sum(capped),
+        "eval_episodes": reported["episodes"],
+        "eval_truncated": reported["capped"],
         "wall_seconds": round(result["wall_seconds"]),
-        "commit": run.config["commit"],
+        "commit": reported["commit"],
     }
 
 
@@ -118,7 +116,7 @@ def carry_on(options: argparse.Namespace) -> None:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m results.study", description=__doc__)
     parser.add_argument("part", choices=PARTS)
-    parser.add_argument("--tables", type=cli.path, default=RESULTS, help="a new folder repeats every run")
+    parser.add_argument("--tables", type=cli.path, default=RESULTS, help="for the CSV files (default: results)")
     parser.add_argument("--output", type=cli.path, default="runs/study", help="for run folders (default: runs/study)")
     parser.add_argument("--jobs", type=cli.count, help="runs at once, at most (default: one a core)")
     parser.add_argument("--runs", type=cli.count, help="stop after this many")
