@@ -391,6 +391,8 @@ def train(args: Args) -> Path:
 
             run = {"name": folder.name, "id": about["id"], "config": asdict(args), "sync_tensorboard": True}
             cleanup.enter_context(wandb.init(args.wandb_entity, args.wandb_project_name, resume="allow", **run))
+        if any(folder.glob("events.*")):  # TensorBoard orders files by the second in their names: take a new one
+            time.sleep(1.01 - time.time() % 1)
         writer = cleanup.enter_context(SummaryWriter(folder, purge_step=step + 1))  # hides what a kill took back
         print(f"{protocol}\nparameters: {', '.join(f'{part} {count:,}' for part, count in parameters.items())}")
         print(f"training on {device} from step {step:,} in {folder}", flush=True)

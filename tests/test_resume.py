@@ -6,6 +6,7 @@ import resource
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -120,6 +121,20 @@ def test_no_transition_spans_the_cut(stopped):
     batch = buffer.transitions(ids[buffer.usable(ids)])
     assert len(batch.obs) == 240 and torch.equal(batch.obs[:, 1:], batch.next_obs[:, :-1])
     assert (batch.obs[:, 2].flatten(1).sum(1) == 0).sum() == 8  # first screens: three games each, and the fresh pair
+
+
+def test_tensorboard_reads_quick_resumes_in_order_whatever_their_hosts(tmp_path, monkeypatch):
+    """Within one second, its files sort by host and process, which say nothing about which came first."""
+    hosts, slept = iter("edcba"), []
+    monkeypatch.setattr(time, "sleep", slept.append)
+    monkeypatch.setattr(time, "time", lambda: 1.8e9 + sum(slept))  # a machine on which all else takes no time
+    monkeypatch.setattr(socket, "gethostname", lambda: next(hosts))
+    stop_at(80, c51_atari, tiny(c51_atari, tmp_path, max_episode_frames=100))
+    for _ in range(3):
+        stop_at(60, c51_atari, c51_atari.saved_args(str(tmp_path)))
+    resume(c51_atari, tmp_path)
+    assert "".join(path.name.split(".")[4] for path in sorted(tmp_path.glob("events.*"))) == "edcba"
+    assert_one_whole_run(tmp_path, 400, 20)
 
 
 def test_sigterm_saves_and_prints_a_command_that_resumes(tmp_path):
