@@ -102,6 +102,9 @@ def carry_on(options: argparse.Namespace) -> None:
     print(f"{options.part}: {len(planned) - len(todo)} of {len(planned)} runs are in the table", flush=True)
     if not (jobs := {trial: job_for(trial, steps, options.output) for trial in todo[: options.runs]}):
         return
+    for job in jobs.values():
+        if (ran := job.folder / job.script.name).exists() and runs.code_digest(ran) != runs.code_digest(job.script):
+            raise InputError(f"{job.folder} was trained by another {job.script.name}: use a new --output")
     options.tables.mkdir(parents=True, exist_ok=True)
     (options.output / "logs").mkdir(parents=True, exist_ok=True)
     with closing(sweep.run_here(list(jobs.values()), options)) as news:

@@ -33,3 +33,18 @@ def test_it_carries_on_from_the_table_alone_and_reports_a_failure(tmp_path, monk
         study.main([*command, str(tmp_path / "second")])
     assert [path.name.split("__")[1] for path in (tmp_path / "second").glob("Phoenix*")] == ["broken"]
     assert snapshot(tmp_path / "tables") == before
+
+
+def test_a_run_of_other_code_is_refused_and_one_of_the_same_code_is_recorded(tmp_path, monkeypatch):
+    monkeypatch.setattr(study, "AGENTS", {"c51": f"c51_atari.py {FLAGS}"})
+    monkeypatch.setattr(study, "PARTS", {"part": (400, study.trials(["c51"], "compact", ["Phoenix"], [1]))})
+    command = ["part", "--output", str(tmp_path / "runs"), "--tables"]
+    study.main([*command, str(tmp_path / "first")])
+    (ran,) = tmp_path.glob("runs/*/c51_atari.py")
+    ran.write_text(ran.read_text() + "# a comment\n")
+    study.main([*command, str(tmp_path / "second")])
+    assert (tmp_path / "second/part.csv").read_bytes() == (tmp_path / "first/part.csv").read_bytes()
+    ran.write_text(ran.read_text() + "SOMETHING = 1\n")
+    with pytest.raises(SystemExit, match=r"trained by another c51_atari\.py"):
+        study.main([*command, str(tmp_path / "third")])
+    assert not (tmp_path / "third").exists()

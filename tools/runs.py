@@ -62,7 +62,16 @@ class Run:
     protocol: atari.Protocol
     result: dict[str, Any]
     games: list[dict[str, Any]]
-    code: str  # a digest of the script that ran, blind to comments and layout
+    code: str  # a digest of the script that ran
+
+
+def code_digest(script: Path) -> str:
+    """Blind to comments and layout."""
+    try:
+        code = ast.unparse(ast.parse(script.read_bytes())) if script.exists() else ""
+    except (SyntaxError, ValueError) as error:
+        raise InputError(f"{script} is damaged") from error
+    return hashlib.sha256(code.encode()).hexdigest()[:6]
 
 
 def read_run(folder: Path) -> Run:
@@ -79,11 +88,7 @@ def read_run(folder: Path) -> Run:
         games = [checked(json.loads(line), GAME, metrics) for line in lines]
     except (FileNotFoundError, ValueError) as error:
         raise InputError(f"{metrics} is missing or damaged") from error
-    try:
-        trees = [ast.parse(path.read_bytes()) for path in folder.glob(Path(config["script"]).name)]
-    except (SyntaxError, ValueError) as error:
-        raise InputError(f"{folder / config['script']} is damaged") from error
-    code = hashlib.sha256("".join(map(ast.unparse, trees)).encode()).hexdigest()[:6]
+    code = code_digest(folder / Path(config["script"]).name)
     return Run(folder, config, protocol_of(config, folder / "config.json"), result, games, code)
 
 
