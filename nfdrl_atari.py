@@ -8,7 +8,8 @@ Cramér Surrogate", arXiv 2505.04310.
 
     python nfdrl_atari.py --env-id Phoenix
 
-It departs from the paper by nested grids, a shift layer, a loss on the mean and a fence: docs/nfdrl.md says why.
+It departs from the paper by nested grids, a shift layer, a loss on the mean, weights by precision and a fence:
+docs/nfdrl.md says why.
 """
 
 import copy
@@ -48,6 +49,7 @@ FREE_ON_RESUME = "resume", "checkpoint_seconds", "threads", "cuda", "cuda_graphs
 
 Count = Annotated[int, ("1 or more", lambda x: x >= 1)]
 Whole = Annotated[int, ("from 0 to 2**63", lambda x: 0 <= x < 2**63)]
+Pixels = Annotated[int, ("from 0 to 42", lambda x: 0 <= x <= 42)]
 Positive = Annotated[float, ("above 0", lambda x: 0 < x < math.inf)]
 NonNegative = Annotated[float, ("0 or more", lambda x: 0 <= x < math.inf)]
 Fraction = Annotated[float, ("from 0 to 1", lambda x: 0 <= x <= 1)]
@@ -83,9 +85,11 @@ class Args:
     target_network_frequency: Count = 2_000  # steps between target network updates
     tau: Share = 1.0  # how far the target network then moves to the online one; 1 copies it
     learning_rate: Positive = 5e-4  # Adam's step size
-    adam_eps: Positive = 8e-5  # Adam's epsilon
+    adam_eps: Positive = 1e-6  # Adam's epsilon
     max_grad_norm: NonNegative = 0.0  # clip the gradient to this norm; 0 does not clip
-    gamma: Fraction = 0.99  # the discount
+    screen_shift: Pixels = 1  # move each replayed screen at random by up to this many pixels; 0 does not
+    average_steps: Whole = 16_000  # save the mean of the weights over this many last steps; 0 saves the last weights
+    gamma: Fraction = 0.98  # the discount
     n_step: Count = 5  # steps of real reward before the bootstrap
     terminal_on_life_loss: bool = True  # a lost life ends the bootstrap, though not the game
     start_e: Fraction = 1.0  # ε, the chance of a random action, at the start
@@ -103,6 +107,7 @@ class Args:
     shift: bool = True  # end the flow with a shift that makes its mean an output
     mean_weight: NonNegative = 1.0  # weight of the squared error on the mean
     flow_weight: NonNegative = 1.0  # weight of the distributional loss; 0 leaves a plain DQN
+    precision_weights: bool = True  # weight each transition by the inverse of its predicted variance
     fence: NonNegative = 3.0  # push back the flow's raw outputs beyond this size; 0 does not
     terminal_std: NonNegative = 0.0  # the spread given to a terminal reward
     bandwidth: Positive = 0.05  # of the kernels of --loss kde
@@ -205,6 +210,13 @@ def kde_loss(x: Tensor, y: Tensor, bandwidth: float) -> Tensor:
     return (surrogate(supports, masses(supports, x), masses(supports, y)) + 1e-12).sqrt().sum(0)
 
 
+@torch.no_grad()
+def precision(flow: Flow) -> Tensor:  # (B,), with a mean of 1
+    """Each transition's weight. With equal weights, the noise of wide returns drowns small gaps between actions."""
+    weights = 1 / (flow.quantile((torch.arange(32, device=flow.centre.device) + 0.5) / 32).var(1) + 0.1)
+    return weights / weights.mean()
+
+
 class Agent(nn.Module):
     form: Tensor
 
@@ -264,7 +276,8 @@ class Agent(nn.Module):
             distance = kde_loss(flow.quantile(levels[:, 0]), targets, args.bandwidth)
         if args.fence:  # a component that leaves the range of the noise gets no gradient to bring it back
             distance = distance + (outputs[:, : sum(self.sizes[:4])].abs() - args.fence).relu().square().sum(1)
-        return (args.flow_weight * distance + args.mean_weight * (mean - target_mean).square()).mean()
+        loss = args.flow_weight * distance + args.mean_weight * (mean - target_mean).square()
+        return (loss * precision(flow) if args.precision_weights and args.flow_weight else loss).mean()
 
     # ---- From here on, the three scripts are the same
     def q_values(self, obs: Tensor) -> Tensor:  # (B, A)
@@ -296,7 +309,7 @@ class Encoder(nn.Module):
         with torch.autocast("cuda" if obs.is_cuda else "cpu", torch.bfloat16, self.bf16, cache_enabled=False):
             weight = self.first.weight / 255  # dividing the pixels instead would cost a pass over them
             if self.compact:  # filters that sum to zero are blind to flat background, which would drown small objects
-                weight = weight - weight.mean((1, 2, 3), keepdim=True)
+                weight = 4 * (weight - weight.mean((1, 2, 3), keepdim=True))  # the gain makes up for the lost signal
             features = self.layers(nn.functional.conv2d(pixels, weight, self.first.bias, stride=4))
         return self.norm(features.float()).relu()
 
@@ -305,10 +318,26 @@ def has_bf16(device: torch.device) -> bool:  # natively: emulated, it is slower 
     return torch.cuda.is_bf16_supported(False) if device.type == "cuda" else torch.cpu._is_avx512_bf16_supported()
 
 
+def shifted(obs: Tensor, pixels: int) -> Tensor:
+    """Move each stack by up to `pixels` along each axis, at random, and repeat its edge. (B, 4, 84, 84) uint8"""
+    packed = obs.permute(0, 2, 3, 1).contiguous().view(torch.int32)[..., 0]  # a pixel's 4 bytes as one number: faster
+    crops = nn.functional.pad(packed, [pixels] * 4, "replicate").unfold(1, 84, 1).unfold(2, 84, 1)
+    top, left = torch.randint(2 * pixels + 1, (2, len(obs)), device=obs.device)
+    return crops[torch.arange(len(obs), device=obs.device), top, left][..., None].view(torch.uint8).permute(0, 3, 1, 2)
+
+
+def follow(follower: nn.Module, leader: nn.Module, rate: float) -> None:
+    for old, new in zip(follower.parameters(), leader.parameters(), strict=True):
+        old.lerp_(new.detach(), rate)
+
+
 def make_update(agent: Agent, target: Agent, optimizer: torch.optim.Optimizer) -> Callable[..., Tensor]:
-    def update(*batch: Tensor) -> Tensor:  # never waits for the GPU, so that it can be captured
+    def update(*tensors: Tensor) -> Tensor:  # never waits for the GPU, so that it can be captured
+        batch = Batch(*tensors)
+        if pixels := agent.args.screen_shift:
+            batch = batch._replace(obs=shifted(batch.obs, pixels), next_obs=shifted(batch.next_obs, pixels))
         optimizer.zero_grad()
-        loss = agent.loss(Batch(*batch), target)
+        loss = agent.loss(batch, target)
         loss.backward()
         if agent.args.max_grad_norm:
             nn.utils.clip_grad_norm_(agent.parameters(), agent.args.max_grad_norm)
@@ -365,11 +394,12 @@ def train(args: Args) -> Path:
     replay = ReplayBuffer(args.buffer_size, args.num_envs, args.n_step, args.gamma, device, args.total_timesteps)
     num_actions, encoder = len(atari.action_names(protocol)), Encoder(args.encoder, args.bf16 and has_bf16(device))
     agent = Agent(encoder, encoder.num_features, num_actions, args).to(device)
-    target = copy.deepcopy(agent).requires_grad_(False)
+    target, average = (copy.deepcopy(agent).requires_grad_(False) for _ in range(2))
+    networks = {"agent": agent, "target": target, "average": average}
     optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=args.adam_eps, fused=True, capturable=gpu)
     in_encoder, total = (sum(p.numel() for p in module.parameters()) for module in (encoder, agent))
     parameters = {"encoder": in_encoder, "head": total - in_encoder, "total": total}
-    replay.check_disk(folder / "checkpoint", other_bytes=16 * total)
+    replay.check_disk(folder / "checkpoint", other_bytes=20 * total)
     about: dict[str, Any] = {"format": FORMAT, "script": SCRIPT.name, "args": asdict(args)}
     about |= {"protocol": asdict(protocol), "num_actions": num_actions, "parameters": parameters}
 
@@ -378,8 +408,8 @@ def train(args: Args) -> Path:
         about["id"] = json.loads((folder / "config.json").read_bytes())["id"]
         if saved := replay.load(folder / "checkpoint", about["id"]):
             step, updates, seconds, games = (saved[key] for key in ("step", "updates", "seconds", "games"))
-            agent.load_state_dict(saved["agent"])
-            target.load_state_dict(saved["target"])
+            for part, network in networks.items():
+                network.load_state_dict(saved[part])
             optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["optimizer"]})
             rng.bit_generator.state = saved["numpy_rng"]
             torch.set_rng_state(saved["torch_rng"])
@@ -404,6 +434,8 @@ def train(args: Args) -> Path:
         envs = atari.Atari(protocol, atari.game_seeds((args.seed, 0, step), args.num_envs), threads)
         replay.start(envs.obs)
         losses, logged = torch.zeros((), device=device), updates  # their sum since the last log
+        last_update = (args.total_timesteps - args.learning_starts) // args.train_frequency
+        unaveraged = max(0, last_update - max(1, args.average_steps // args.train_frequency))
         origin, saved_at, shown_at, recent = time.monotonic() - seconds, seconds, seconds, ""
 
         while step < args.total_timesteps:
@@ -421,8 +453,9 @@ def train(args: Args) -> Path:
                 losses += update(*batch)
                 updates += 1
                 if updates * args.train_frequency % args.target_network_frequency < args.train_frequency:
-                    for old, new in zip(target.parameters(), agent.parameters(), strict=True):
-                        old.lerp_(new.detach(), args.tau)
+                    follow(target, agent, args.tau)
+                if updates > unaveraged:  # a running mean: one snapshot's greedy policy is much noisier
+                    follow(average, agent, 1 / (updates - unaveraged))
 
             # Store.
             outcome = envs.recv()
@@ -461,7 +494,7 @@ def train(args: Args) -> Path:
                 if finished:
                     replay.clear()
                 state = {"step": step, "updates": updates, "seconds": seconds, "games": games}
-                state |= {"agent": agent.state_dict(), "target": target.state_dict()}
+                state |= {part: network.state_dict() for part, network in networks.items()}
                 state |= {"optimizer": optimizer.state_dict()["state"], "numpy_rng": rng.bit_generator.state}
                 state |= {"torch_rng": torch.get_rng_state(), "cuda_rng": [torch.cuda.get_rng_state()] if gpu else []}
                 replay.save(folder / "checkpoint", about["id"], about | state)
@@ -470,6 +503,7 @@ def train(args: Args) -> Path:
                 raise KeyboardInterrupt
 
         bar.close()
+        agent.load_state_dict(average.state_dict())
         save_tensors(folder / "model.pt", about | {"weights": {k: v.cpu() for k, v in agent.state_dict().items()}})
         encoder.bf16 = False  # score the model as it will be loaded: rounding can flip a close choice of action
         played = evaluate(agent, protocol, folder, stop)

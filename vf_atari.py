@@ -8,7 +8,8 @@ arXiv 2611.02160.
 
     python vf_atari.py --env-id Phoenix
 
-It departs from the paper by a Q head inside the velocity and a larger reward scale: docs/value-forcing.md says why.
+It departs from the paper by a Q head inside the velocity, a larger reward scale and weights by precision:
+docs/value-forcing.md says why.
 """
 
 import copy
@@ -48,6 +49,7 @@ FREE_ON_RESUME = "resume", "checkpoint_seconds", "threads", "cuda", "cuda_graphs
 
 Count = Annotated[int, ("1 or more", lambda x: x >= 1)]
 Whole = Annotated[int, ("from 0 to 2**63", lambda x: 0 <= x < 2**63)]
+Pixels = Annotated[int, ("from 0 to 42", lambda x: 0 <= x <= 42)]
 Positive = Annotated[float, ("above 0", lambda x: 0 < x < math.inf)]
 NonNegative = Annotated[float, ("0 or more", lambda x: 0 <= x < math.inf)]
 Fraction = Annotated[float, ("from 0 to 1", lambda x: 0 <= x <= 1)]
@@ -83,9 +85,11 @@ class Args:
     target_network_frequency: Count = 2_000  # steps between target network updates
     tau: Share = 1.0  # how far the target network then moves to the online one; 1 copies it
     learning_rate: Positive = 5e-4  # Adam's step size
-    adam_eps: Positive = 8e-5  # Adam's epsilon
+    adam_eps: Positive = 1e-6  # Adam's epsilon
     max_grad_norm: NonNegative = 0.0  # clip the gradient to this norm; 0 does not clip
-    gamma: Fraction = 0.99  # the discount
+    screen_shift: Pixels = 1  # move each replayed screen at random by up to this many pixels; 0 does not
+    average_steps: Whole = 16_000  # save the mean of the weights over this many last steps; 0 saves the last weights
+    gamma: Fraction = 0.98  # the discount
     n_step: Count = 5  # steps of real reward before the bootstrap
     terminal_on_life_loss: bool = True  # a lost life ends the bootstrap, though not the game
     start_e: Fraction = 1.0  # ε, the chance of a random action, at the start
@@ -100,6 +104,8 @@ class Args:
     variant: Literal["vf", "ivf"] = "vf"  # bootstrap from the greedy action's flow, or from a V-flow
     expectile: Share = 0.9  # μ, the weight that ivf gives to actions better than V
     split: bool = True  # build the velocity around a Q head, so that acting needs no integration
+    mean_weight: Positive = 5.0  # weight of the Q head's squared TD error
+    precision_weights: bool = True  # weight each TD error by the inverse of its predicted variance
     width: Count = 64  # of the velocity network
     noise_levels: Count = 8  # values of τ trained for each transition
     euler_steps: Count = 3  # steps from the noise to τ
@@ -165,6 +171,17 @@ class Agent(nn.Module):
         z = integrate(velocity, torch.randn_like(tau), tau, self.args.euler_steps, self.args.midpoint)
         return z, velocity(z, tau)
 
+    @torch.no_grad()
+    def precision(self, features: Tensor, actions: Tensor) -> Tensor | float:  # (B,), with a mean of 1
+        """Each TD error's weight. With equal weights, the noise of wide returns drowns small gaps between actions."""
+        if not self.args.precision_weights:
+            return 1.0
+        noise = torch.special.ndtri((torch.arange(8, device=features.device) + 0.5) / 8).expand(len(features), 8)
+        velocity, steps = self.velocity(features, actions), self.args.euler_steps
+        returns = integrate(velocity, noise, torch.ones_like(noise), steps, self.args.midpoint)
+        weights = 1 / ((returns / self.args.reward_scale).var(1) + 0.1)
+        return weights / weights.mean()
+
     def quantiles(self, features: Tensor, n: int, steps: int, up_to: float = 1.0) -> Tensor:  # (B, flows, n)
         """The flow is monotone, so evenly spaced quantiles of the noise arrive at those of the return."""
         flows, device = self.from_action.num_embeddings, features.device
@@ -203,7 +220,8 @@ class Agent(nn.Module):
         loss = (self.velocity(features, batch.actions)(z, tau) - wanted).square().mean(1)
         if args.split:  # at τ = 0 that loss is, in expectation, the TD error of the Q head
             td_target = batch.rewards + batch.discounts * pick(critic.values(next_features), next_actions).detach()
-            loss = loss + (pick(self.values(features), batch.actions) - td_target).square()
+            td_error = pick(self.values(features), batch.actions) - td_target
+            loss = loss + args.mean_weight * self.precision(features, batch.actions) * td_error.square()
         if args.variant == "vf":
             return loss.mean()
 
@@ -215,7 +233,7 @@ class Agent(nn.Module):
             weight = torch.where(q >= self.values(features)[:, -1], args.expectile, 1 - args.expectile)
         v_loss = (self.velocity(features, v_flow)(z, tau) - wanted).square().mean(1)
         if args.split:
-            v_loss = v_loss + (self.values(features)[:, -1] - q).square()
+            v_loss = v_loss + args.mean_weight * (self.values(features)[:, -1] - q).square()
         return (loss + weight * v_loss).mean()
 
     # ---- From here on, the three scripts are the same
@@ -248,7 +266,7 @@ class Encoder(nn.Module):
         with torch.autocast("cuda" if obs.is_cuda else "cpu", torch.bfloat16, self.bf16, cache_enabled=False):
             weight = self.first.weight / 255  # dividing the pixels instead would cost a pass over them
             if self.compact:  # filters that sum to zero are blind to flat background, which would drown small objects
-                weight = weight - weight.mean((1, 2, 3), keepdim=True)
+                weight = 4 * (weight - weight.mean((1, 2, 3), keepdim=True))  # the gain makes up for the lost signal
             features = self.layers(nn.functional.conv2d(pixels, weight, self.first.bias, stride=4))
         return self.norm(features.float()).relu()
 
@@ -257,10 +275,26 @@ def has_bf16(device: torch.device) -> bool:  # natively: emulated, it is slower 
     return torch.cuda.is_bf16_supported(False) if device.type == "cuda" else torch.cpu._is_avx512_bf16_supported()
 
 
+def shifted(obs: Tensor, pixels: int) -> Tensor:
+    """Move each stack by up to `pixels` along each axis, at random, and repeat its edge. (B, 4, 84, 84) uint8"""
+    packed = obs.permute(0, 2, 3, 1).contiguous().view(torch.int32)[..., 0]  # a pixel's 4 bytes as one number: faster
+    crops = nn.functional.pad(packed, [pixels] * 4, "replicate").unfold(1, 84, 1).unfold(2, 84, 1)
+    top, left = torch.randint(2 * pixels + 1, (2, len(obs)), device=obs.device)
+    return crops[torch.arange(len(obs), device=obs.device), top, left][..., None].view(torch.uint8).permute(0, 3, 1, 2)
+
+
+def follow(follower: nn.Module, leader: nn.Module, rate: float) -> None:
+    for old, new in zip(follower.parameters(), leader.parameters(), strict=True):
+        old.lerp_(new.detach(), rate)
+
+
 def make_update(agent: Agent, target: Agent, optimizer: torch.optim.Optimizer) -> Callable[..., Tensor]:
-    def update(*batch: Tensor) -> Tensor:  # never waits for the GPU, so that it can be captured
+    def update(*tensors: Tensor) -> Tensor:  # never waits for the GPU, so that it can be captured
+        batch = Batch(*tensors)
+        if pixels := agent.args.screen_shift:
+            batch = batch._replace(obs=shifted(batch.obs, pixels), next_obs=shifted(batch.next_obs, pixels))
         optimizer.zero_grad()
-        loss = agent.loss(Batch(*batch), target)
+        loss = agent.loss(batch, target)
         loss.backward()
         if agent.args.max_grad_norm:
             nn.utils.clip_grad_norm_(agent.parameters(), agent.args.max_grad_norm)
@@ -317,11 +351,12 @@ def train(args: Args) -> Path:
     replay = ReplayBuffer(args.buffer_size, args.num_envs, args.n_step, args.gamma, device, args.total_timesteps)
     num_actions, encoder = len(atari.action_names(protocol)), Encoder(args.encoder, args.bf16 and has_bf16(device))
     agent = Agent(encoder, encoder.num_features, num_actions, args).to(device)
-    target = copy.deepcopy(agent).requires_grad_(False)
+    target, average = (copy.deepcopy(agent).requires_grad_(False) for _ in range(2))
+    networks = {"agent": agent, "target": target, "average": average}
     optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=args.adam_eps, fused=True, capturable=gpu)
     in_encoder, total = (sum(p.numel() for p in module.parameters()) for module in (encoder, agent))
     parameters = {"encoder": in_encoder, "head": total - in_encoder, "total": total}
-    replay.check_disk(folder / "checkpoint", other_bytes=16 * total)
+    replay.check_disk(folder / "checkpoint", other_bytes=20 * total)
     about: dict[str, Any] = {"format": FORMAT, "script": SCRIPT.name, "args": asdict(args)}
     about |= {"protocol": asdict(protocol), "num_actions": num_actions, "parameters": parameters}
 
@@ -330,8 +365,8 @@ def train(args: Args) -> Path:
         about["id"] = json.loads((folder / "config.json").read_bytes())["id"]
         if saved := replay.load(folder / "checkpoint", about["id"]):
             step, updates, seconds, games = (saved[key] for key in ("step", "updates", "seconds", "games"))
-            agent.load_state_dict(saved["agent"])
-            target.load_state_dict(saved["target"])
+            for part, network in networks.items():
+                network.load_state_dict(saved[part])
             optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["optimizer"]})
             rng.bit_generator.state = saved["numpy_rng"]
             torch.set_rng_state(saved["torch_rng"])
@@ -356,6 +391,8 @@ def train(args: Args) -> Path:
         envs = atari.Atari(protocol, atari.game_seeds((args.seed, 0, step), args.num_envs), threads)
         replay.start(envs.obs)
         losses, logged = torch.zeros((), device=device), updates  # their sum since the last log
+        last_update = (args.total_timesteps - args.learning_starts) // args.train_frequency
+        unaveraged = max(0, last_update - max(1, args.average_steps // args.train_frequency))
         origin, saved_at, shown_at, recent = time.monotonic() - seconds, seconds, seconds, ""
 
         while step < args.total_timesteps:
@@ -373,8 +410,9 @@ def train(args: Args) -> Path:
                 losses += update(*batch)
                 updates += 1
                 if updates * args.train_frequency % args.target_network_frequency < args.train_frequency:
-                    for old, new in zip(target.parameters(), agent.parameters(), strict=True):
-                        old.lerp_(new.detach(), args.tau)
+                    follow(target, agent, args.tau)
+                if updates > unaveraged:  # a running mean: one snapshot's greedy policy is much noisier
+                    follow(average, agent, 1 / (updates - unaveraged))
 
             # Store.
             outcome = envs.recv()
@@ -413,7 +451,7 @@ def train(args: Args) -> Path:
                 if finished:
                     replay.clear()
                 state = {"step": step, "updates": updates, "seconds": seconds, "games": games}
-                state |= {"agent": agent.state_dict(), "target": target.state_dict()}
+                state |= {part: network.state_dict() for part, network in networks.items()}
                 state |= {"optimizer": optimizer.state_dict()["state"], "numpy_rng": rng.bit_generator.state}
                 state |= {"torch_rng": torch.get_rng_state(), "cuda_rng": [torch.cuda.get_rng_state()] if gpu else []}
                 replay.save(folder / "checkpoint", about["id"], about | state)
@@ -422,6 +460,7 @@ def train(args: Args) -> Path:
                 raise KeyboardInterrupt
 
         bar.close()
+        agent.load_state_dict(average.state_dict())
         save_tensors(folder / "model.pt", about | {"weights": {k: v.cpu() for k, v in agent.state_dict().items()}})
         encoder.bf16 = False  # score the model as it will be loaded: rounding can flip a close choice of action
         played = evaluate(agent, protocol, folder, stop)

@@ -21,7 +21,8 @@ AGENTS = {
     "vf": "vf_atari.py",
     "c51": "c51_atari.py",
     "nfdrl-exact": "nfdrl_atari.py --loss exact",
-    "nfdrl-as-written": "nfdrl_atari.py --loss kde --no-shift --mean-weight 0 --fence 0 --terminal-std 0.05",
+    "nfdrl-as-written": "nfdrl_atari.py --loss kde --no-shift --mean-weight 0 --fence 0 --terminal-std 0.05 "
+    "--no-precision-weights",
     "nfdrl-mean-only": "nfdrl_atari.py --flow-weight 0",
     "ivf": "vf_atari.py --variant ivf",
     "c51-14-atoms": "c51_atari.py --n-atoms 14",

@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 import torch
 from helpers import ROOT, SCRIPTS, make_agent, python, random_batch, read_games, read_json, snapshot, tiny, tiny_flags
+from scipy import ndimage
 from stable_baselines3.common.torch_layers import NatureCNN
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from test_resume import resume, stop_at
 
 import c51_atari
 import nfdrl_atari
@@ -90,6 +92,35 @@ def test_update_and_target_rates_do_not_depend_on_the_environments(tmp_path, mon
     folder = c51_atari.train(tiny(c51_atari, tmp_path, num_envs=num_envs, **settings))
     assert read_json(folder / "result.json")["updates"] == len(changed) == 80
     assert np.flatnonzero(changed).tolist() == [13, 26, 39, 51, 64, 77]
+
+
+@pytest.mark.parametrize(("average_steps", "mean"), [(0, 20), (64, 18.5), (10**6, 10.5)])
+def test_the_model_is_the_mean_of_the_last_weights_also_across_a_resume(tmp_path, monkeypatch, average_steps, mean):
+    """Update k of 20 sets a weight to k, and the run stops after the 18th."""
+    counts = iter(range(1, 21))
+
+    def make_update(agent, target, optimizer):
+        return lambda *batch: agent.head.bias.data.fill_(next(counts)).sum()
+
+    monkeypatch.setattr(c51_atari, "make_update", make_update)
+    stop_at(370, c51_atari, tiny(c51_atari, tmp_path, average_steps=average_steps, eval_episodes=0))
+    resume(c51_atari, tmp_path)
+    assert weights(tmp_path)["head.bias"].numpy() == pytest.approx(mean)
+
+
+@pytest.mark.parametrize("pixels", [1, 3])
+def test_shifts_move_whole_stacks_as_scipy_does_and_take_every_offset(pixels):
+    stack, span = random_batch(1).obs, range(-pixels, pixels + 1)
+    wanted = {ndimage.shift(stack[0], (0, y, x), order=0, mode="nearest").tobytes() for y in span for x in span}
+    assert {moved.numpy().tobytes() for moved in c51_atari.shifted(stack.expand(600, -1, -1, -1), pixels)} == wanted
+
+
+@pytest.mark.parametrize("pixels", [0, 2])
+def test_the_loss_sees_shifted_screens_only_if_asked(monkeypatch, pixels):
+    agent, batch, seen = make_agent(c51_atari, screen_shift=pixels), random_batch(), []
+    monkeypatch.setattr(agent, "loss", lambda batch, target: seen.extend(batch) or agent.head.bias.sum())
+    c51_atari.make_update(agent, agent, torch.optim.SGD(agent.parameters()))(*batch)
+    assert list(map(torch.equal, seen, batch)) == [not pixels, True, True, True, not pixels]
 
 
 def test_a_copy_under_another_name_runs_as_it_is(tmp_path):

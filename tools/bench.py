@@ -29,12 +29,12 @@ def line_ups(names: list[str], game: str) -> dict[str, dict[str, Contender]]:
     def ours(name: str, flags: str = "", game: str = game, fill: bool = False) -> Contender:
         return contenders.script, game, name, flags.split(), fill
 
-    c51 = "c51_atari.py"
+    c51, as_peers = "c51_atari.py", "--n-step 1 --screen-shift 0"
     peers = {
         "plain baseline": (contenders.plain_c51, game),
         "Stable-Baselines3 DQN": (contenders.sb3_dqn, game),
-        "C51, identical settings": ours(c51, "--num-envs 1 --batch-size 32 --train-frequency 4 --n-step 1"),
-        "C51, equal samples": ours(c51, "--num-envs 32 --batch-size 256 --train-frequency 32 --n-step 1"),
+        "C51, identical settings": ours(c51, f"--num-envs 1 --batch-size 32 --train-frequency 4 {as_peers}"),
+        "C51, equal samples": ours(c51, f"--num-envs 32 --batch-size 256 --train-frequency 32 {as_peers}"),
         "C51, defaults": ours(c51),
         "emulator alone": (contenders.emulator, game),
     }
