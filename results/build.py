@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from results import study
+from results import summary
 from results.study import RESULTS
-from tools import bench, report, tables, toy
+from tools import bench, compare, report, tables, toy
 
 ROOT, IMAGES = RESULTS.parent, RESULTS.parent / "docs" / "images"
 PAGES = ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))
@@ -32,10 +32,17 @@ def toy_table(column: str, rows: list[dict]) -> pd.DataFrame:
     return toy.table(rows, column).map("{:.3f}".format).rename_axis("agent").reset_index()
 
 
-def run_table(runs: pd.DataFrame) -> pd.DataFrame:
-    scores = {"train_return": "training", "eval_return": "evaluation", "eval_truncated": "games at the cap"}
-    shown = runs.sort_values(["game", "agent", "seed"])[["game", "agent", "encoder", "parameters", "seed", *scores]]
-    return shown.rename(columns=scores).map(lambda cell: cell if isinstance(cell, str) else f"{cell:,.0f}")
+def study_tables() -> dict[str, pd.DataFrame]:
+    runs = summary.scored(RESULTS / "atari5.csv")
+    built = {
+        "atari5": summary.headline(runs),
+        "seeds": compare.game_table(runs),
+        "improvement": compare.improvement_table(runs),
+        "dopamine": summary.beside_dopamine(runs),
+    }
+    if (ablations := RESULTS / "ablations.csv").exists():
+        built["ablations"] = summary.ablations(runs, summary.scored(ablations))
+    return built
 
 
 def all_tables() -> dict[str, pd.DataFrame]:
@@ -46,7 +53,7 @@ def all_tables() -> dict[str, pd.DataFrame]:
         "toy-headline": toy_table("w1", headline),
         "toy-w1": toy_table("w1", rows),
         "toy-mean": toy_table("mean_error", rows),
-        "early": run_table(study.read(RESULTS / "early.csv")),
+        **study_tables(),
         "saves": bench.save_table(speed["saves"]),
         "head-costs": bench.head_table(speed["head_costs"]),
     } | {section: bench.summary(speed[section]) for section in bench.SECTIONS}
@@ -66,4 +73,5 @@ if __name__ == "__main__":
     for page in PAGES:
         page.write_text(rebuilt(page, built), "utf-8")
     toy.draw(toy_rows(), IMAGES / "toy.png")
-    report.draw_curves(pd.read_csv(RESULTS / "early-curves.csv"), "frames", IMAGES / "early.png")
+    report.draw_parameters(summary.scored(RESULTS / "atari5.csv"), IMAGES / "atari5-parameters.png")
+    report.draw_curves(summary.named(RESULTS / "atari5-curves.csv"), "frames", IMAGES / "atari5-curves.png")

@@ -43,12 +43,6 @@ def trials(agents: list[str], encoder: str, games: list[str], seeds: list[int]) 
 
 
 PARTS = {  # steps, and runs
-    "early": (
-        250_000,
-        trials(["nfdrl"], "nature", ["Phoenix"], [1])
-        + trials(MAIN, "compact", ["Qbert"], [1, 2])
-        + trials(["ivf"], "compact", ["Qbert"], [1]),
-    ),
     "atari5": (
         500_000,
         trials(MAIN, "compact", list(scores.ATARI5), [1, 2, 3])

@@ -11,8 +11,8 @@ FLAGS = " ".join(tiny_flags("env_id", "encoder", "total_timesteps"))
 def test_every_planned_run_has_valid_flags_and_its_own_folder(tmp_path):
     first_seed = [(trial, steps) for steps, trials in study.PARTS.values() for trial in trials if trial.seed == 1]
     on_qbert = [study.job_for(trial, steps, tmp_path) for trial, steps in first_seed if trial.game == "Qbert"]
-    assert len({job.folder for job in on_qbert}) == len(on_qbert) == 14
-    assert [len(trials) for _, trials in study.PARTS.values()] == [8, 55, 20]
+    assert len({job.folder for job in on_qbert}) == len(on_qbert) == 10
+    assert [len(trials) for _, trials in study.PARTS.values()] == [55, 20]
 
 
 def test_it_carries_on_from_the_table_alone_and_reports_a_failure(tmp_path, monkeypatch):

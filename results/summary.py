@@ -1,0 +1,71 @@
+"""The study's rows as the manual's tables."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from results import study
+from tools import compare, scores
+
+GAMES = list(scores.ATARI5)
+NAMES = {
+    "nfdrl": "NFDRL",
+    "vf": "Value Forcing",
+    "c51": "C51",
+    "nfdrl-exact": "NFDRL, exact loss",
+    "nfdrl-as-written": "NFDRL as written",
+    "nfdrl-mean-only": "NFDRL, mean term alone",
+    "ivf": "IVF",
+    "c51-14-atoms": "C51, 14 atoms",
+}
+
+
+def named(path: Path) -> pd.DataFrame:
+    """A table or its curves, with the agents' names as the manual prints them."""
+    rows = study.read(path)
+    return rows.assign(agent=rows["agent"].map(NAMES) + rows["encoder"].map({"compact": "", "nature": ", Nature"}))
+
+
+def scored(path: Path) -> pd.DataFrame:
+    """With the columns of the report's own table of runs."""
+    rows = named(path).rename(columns={"eval_return": "score", "eval_truncated": "capped", "eval_episodes": "episodes"})
+    return rows.assign(
+        normalised=list(map(scores.normalise, rows["game"], rows["score"])),
+        normalised_capped_as_random=list(map(scores.normalise, rows["game"], rows["eval_return_capped_as_random"])),
+    )
+
+
+def whole_agents(runs: pd.DataFrame) -> pd.DataFrame:
+    return runs.groupby("agent").filter(lambda own: set(own["game"]) == set(GAMES))
+
+
+def number(score: float) -> str:
+    return f"{score:,.0f}" if abs(score) >= 100 else f"{score:.1f}"
+
+
+def headline(runs: pd.DataFrame) -> pd.DataFrame:
+    rows = []
+    for agent, own in whole_agents(runs).groupby("agent"):
+        size, games = own.loc[own["game"] == "Phoenix", "parameters"].iloc[0], own.groupby("game")
+        rows.append(
+            {"agent": agent, "parameters on Phoenix": f"{size:,}", "runs": len(own)}
+            | {game: number(seeds["score"].mean()) + " †" * bool(seeds["capped"].any()) for game, seeds in games}
+            | {"Atari-5": compare.atari5(own, "normalised_capped_as_random")}
+            | {"with stalled games as scored": compare.atari5(own, "normalised")}
+        )
+    return pd.DataFrame(rows)
+
+
+def beside_dopamine(runs: pd.DataFrame) -> pd.DataFrame:
+    """Training scores over the last million frames, which is what Dopamine publishes."""
+    curves = pd.read_csv(scores.DATA / "dopamine_curves.csv")
+    theirs = curves[curves["frames"] == runs["frames"].max()].pivot(index="agent", columns="game", values="mean_score")
+    ours = whole_agents(runs).pivot_table("train_return_last_million", "agent", "game")
+    both = pd.concat([ours, theirs.rename("Dopamine's {}".format)])[GAMES]
+    return both.assign(**{"Atari-5": both.apply(scores.atari5_of, axis=1)}).map(number).reset_index()
+
+
+def ablations(runs: pd.DataFrame, ablated: pd.DataFrame) -> pd.DataFrame:
+    """Each ablation beside the compact agents, on the same games and seeds."""
+    alike = runs[runs["encoder"] == "compact"].merge(ablated[["game", "seed"]].drop_duplicates())
+    return compare.game_table(pd.concat([alike, ablated]))
