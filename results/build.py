@@ -73,5 +73,6 @@ if __name__ == "__main__":
     for page in PAGES:
         page.write_text(rebuilt(page, built), "utf-8")
     toy.draw(toy_rows(), IMAGES / "toy.png")
-    report.draw_parameters(summary.scored(RESULTS / "atari5.csv"), IMAGES / "atari5-parameters.png")
+    runs = summary.scored(RESULTS / "atari5.csv")
+    report.draw_parameters(runs.assign(score=runs["eval_return_capped_as_random"]), IMAGES / "atari5-parameters.png")
     report.draw_curves(summary.named(RESULTS / "atari5-curves.csv"), "frames", IMAGES / "atari5-curves.png")

@@ -170,7 +170,7 @@ def serve(line: Connection, contender: Callable[..., None], game: str, threads: 
 def head_costs(name: str, num_actions: int) -> Iterator[dict[str, float]]:
     """Turn by turn, the time of an update with no encoder, and the memory of the tensors kept for its backward pass."""
     module = scripts.load(name)
-    args = module.Args()
+    args = module.Args(screen_shift=0)  # features stand in for the screens
     agent = module.Agent(torch.nn.Identity(), 512, num_actions, args).to(DEVICE)
     update = module.make_update(agent, copy.deepcopy(agent), torch.optim.Adam(agent.parameters(), fused=True))
     features, numbers = torch.rand(args.batch_size, 512, device=DEVICE), torch.rand(args.batch_size, device=DEVICE)
@@ -194,7 +194,7 @@ def save_times(steps: int, repeats: int) -> list[float]:
     buffer.start(obs)
     add_screens(buffer, obs, buffer.size)
     buffer.chunks, times = [(0, buffer.count)], []  # as if those were on disk already
-    trainer = {part: torch.rand(1_900_000) for part in ("agent", "target", "first moment", "second moment")}
+    trainer = {part: torch.rand(1_900_000) for part in ("agent", "target", "average", "first moment", "second moment")}
     for _ in range(repeats):
         add_screens(buffer, obs, steps)
         with tempfile.TemporaryDirectory(dir=".") as folder:  # where runs go: /tmp may be in memory
