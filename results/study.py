@@ -16,6 +16,7 @@ from utils import InputError
 from utils.replay import replace_file
 
 RESULTS = Path(__file__).parent
+STEPS, GAMES = 500_000, list(scores.ATARI5)
 AGENTS = {
     "nfdrl": "nfdrl_atari.py",
     "vf": "vf_atari.py",
@@ -42,18 +43,14 @@ def trials(agents: list[str], encoder: str, games: list[str], seeds: list[int]) 
     return [Trial(agent, encoder, game, seed) for seed, agent, game in product(seeds, agents, games)]
 
 
-PARTS = {  # steps, and runs
-    "atari5": (
-        500_000,
-        trials(MAIN, "compact", list(scores.ATARI5), [1, 2, 3])
-        + trials(["nfdrl", "c51"], "nature", list(scores.ATARI5), [1]),
-    ),
-    "ablations": (500_000, trials(ABLATED, "compact", ["Phoenix", "Qbert"], [1, 2])),
+PARTS = {
+    "atari5": trials(MAIN, "compact", GAMES, [1, 2, 3]) + trials(["nfdrl", "c51"], "nature", GAMES, [1]),
+    "ablations": trials(ABLATED, "compact", ["Phoenix", "Qbert"], [1, 2]),
 }
 
 
-def job_for(trial: Trial, steps: int, output: Path) -> Job:
-    flags = [f"--encoder={trial.encoder}", f"--total-timesteps={steps}", f"--exp-name={trial.agent}"]
+def job_for(trial: Trial, output: Path) -> Job:
+    flags = [f"--encoder={trial.encoder}", f"--total-timesteps={STEPS}", f"--exp-name={trial.agent}"]
     grid = {"scripts": [AGENTS[trial.agent]], "games": [trial.game], "seeds": [trial.seed], "vary": []}
     return sweep.plan(argparse.Namespace(**grid, flags=flags, output=output))[0]
 
@@ -89,17 +86,16 @@ def record(trial: Trial, folder: Path, table: Path) -> None:
 
 def missing(part: str, folder: Path) -> list[Trial]:
     done = set(read(folder / f"{part}.csv")[list(Trial._fields)].itertuples(index=False))
-    return [trial for trial in PARTS[part][1] if trial not in done]
+    return [trial for trial in PARTS[part] if trial not in done]
 
 
 def carry_on(options: argparse.Namespace) -> None:
-    todo, (steps, planned) = missing(options.part, options.tables), PARTS[options.part]
+    todo, planned = missing(options.part, options.tables), PARTS[options.part]
     print(f"{options.part}: {len(planned) - len(todo)} of {len(planned)} runs are in the table", flush=True)
-    if not (jobs := {trial: job_for(trial, steps, options.output) for trial in todo[: options.runs]}):
+    if not (jobs := {trial: job_for(trial, options.output) for trial in todo[: options.runs]}):
         return
-    for job in jobs.values():
-        if (ran := job.folder / job.script.name).exists() and runs.code_digest(ran) != runs.code_digest(job.script):
-            raise InputError(f"{job.folder} was trained by another {job.script.name}: use a new --output")
+    if old := next(filter(sweep.trained_by_other_code, jobs.values()), None):
+        raise InputError(f"{old.folder} was trained by another {old.script.name}: use a new --output")
     options.tables.mkdir(parents=True, exist_ok=True)
     (options.output / "logs").mkdir(parents=True, exist_ok=True)
     with closing(sweep.run_here(list(jobs.values()), options)) as news:

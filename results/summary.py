@@ -5,9 +5,9 @@ from pathlib import Path
 import pandas as pd
 
 from results import study
+from results.study import GAMES
 from tools import compare, scores
 
-GAMES = list(scores.ATARI5)
 NAMES = {
     "nfdrl": "NFDRL",
     "vf": "Value Forcing",

@@ -9,16 +9,17 @@ FLAGS = " ".join(tiny_flags("env_id", "encoder", "total_timesteps"))
 
 
 def test_every_planned_run_has_valid_flags_and_its_own_folder(tmp_path):
-    first_seed = [(trial, steps) for steps, trials in study.PARTS.values() for trial in trials if trial.seed == 1]
-    on_qbert = [study.job_for(trial, steps, tmp_path) for trial, steps in first_seed if trial.game == "Qbert"]
+    first_seed = [trial for trials in study.PARTS.values() for trial in trials if trial.seed == 1]
+    on_qbert = [study.job_for(trial, tmp_path) for trial in first_seed if trial.game == "Qbert"]
     assert len({job.folder for job in on_qbert}) == len(on_qbert) == 10
-    assert [len(trials) for _, trials in study.PARTS.values()] == [55, 20]
+    assert [len(trials) for trials in study.PARTS.values()] == [55, 20]
 
 
 def test_it_carries_on_from_the_table_alone_and_reports_a_failure(tmp_path, monkeypatch):
     agents = {"c51": f"c51_atari.py {FLAGS}", "broken": f"c51_atari.py {FLAGS} --learning-rate 1e30"}
     monkeypatch.setattr(study, "AGENTS", agents)
-    monkeypatch.setattr(study, "PARTS", {"part": (400, study.trials(list(agents), "compact", ["Phoenix"], [1]))})
+    monkeypatch.setattr(study, "PARTS", {"part": study.trials(list(agents), "compact", ["Phoenix"], [1])})
+    monkeypatch.setattr(study, "STEPS", 400)
     command = ["part", "--tables", str(tmp_path / "tables"), "--output"]
     study.main([*command, str(tmp_path / "first"), "--runs", "1"])
     (run,) = (tmp_path / "first").glob("Phoenix*")
@@ -37,7 +38,8 @@ def test_it_carries_on_from_the_table_alone_and_reports_a_failure(tmp_path, monk
 
 def test_a_run_of_other_code_is_refused_and_one_of_the_same_code_is_recorded(tmp_path, monkeypatch):
     monkeypatch.setattr(study, "AGENTS", {"c51": f"c51_atari.py {FLAGS}"})
-    monkeypatch.setattr(study, "PARTS", {"part": (400, study.trials(["c51"], "compact", ["Phoenix"], [1]))})
+    monkeypatch.setattr(study, "PARTS", {"part": study.trials(["c51"], "compact", ["Phoenix"], [1])})
+    monkeypatch.setattr(study, "STEPS", 400)
     command = ["part", "--output", str(tmp_path / "runs"), "--tables"]
     study.main([*command, str(tmp_path / "first")])
     (ran,) = tmp_path.glob("runs/*/c51_atari.py")

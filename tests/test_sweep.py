@@ -50,6 +50,25 @@ def test_a_second_sweep_skips_the_complete_and_retries_the_failed(tmp_path, caps
     assert "0 complete" in capsys.readouterr().out
 
 
+def test_runs_from_before_an_edit_are_not_passed_off_as_the_new_code(tmp_path, capsys):
+    fork, code = tmp_path / "fork.py", (ROOT / "c51_atari.py").read_text("utf-8")
+    words = "sweep", fork, "--games", "Phoenix", "--seeds", 1, "--output", tmp_path / "out", *FLAGS
+    fork.write_text(code.replace("loss.backward()", "loss.backwards()"), "utf-8")
+    assert "1 of 1 runs failed" in refusal(*words)
+    fork.write_text(code, "utf-8")
+    tool(*words)  # the broken script had saved nothing
+    fork.write_text(f"{code}# a comment\n", "utf-8")
+    tool(*words)
+    assert capsys.readouterr().out.endswith("1 complete, 0 to do\n")
+
+    fork.write_text(code.replace("loss.backward()", "(2 * loss).backward()"), "utf-8")
+    assert "trained by another fork.py" in refusal(*words)
+    tool(*words, "--allow-edits")
+    assert capsys.readouterr().out.endswith("1 complete, 0 to do\n")
+    next(tmp_path.glob("out/*/result.json")).unlink()  # as if cut after a checkpoint
+    assert "trained by another fork.py" in refusal(*words)
+
+
 def test_a_stopped_sweep_saves_its_runs_and_the_next_resumes_them(tmp_path):
     words = ["sweep", "c51_atari.py", "--games", "Phoenix", "--seeds", "1", "--output", str(tmp_path)]
     words += tiny_flags("env_id", total_timesteps=2000, eval_episodes=0)

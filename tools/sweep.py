@@ -92,6 +92,13 @@ def plan(options: argparse.Namespace) -> list[Job]:
     return list(jobs.values())
 
 
+def trained_by_other_code(job: Job) -> bool:
+    """A run that failed before its first checkpoint has learned nothing, so a mended script may retry it."""
+    if job.state != "complete" and not (job.folder / "checkpoint" / "state.pt").exists():
+        return False
+    return runs.code_digest(job.script) not in map(runs.code_digest, job.folder.glob("*.py"))
+
+
 def run_here(jobs: list[Job], options: argparse.Namespace) -> Generator[list[Job], None, None]:
     """Run as many at once as the cores and the memory allow, and keep yielding those that have ended."""
     largest, count = max(job.memory for job in jobs), torch.cuda.device_count()
@@ -131,6 +138,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--vary", nargs="+", action="append", default=[], metavar=("FLAG", "VALUE"), help="such as: n-step 1 3 5")
     add("--output", "--out", "-o", type=cli.path, default="runs/sweep", help="a folder (default: runs/sweep)")
     add("--jobs", type=cli.count, help="runs at once, at most (default: one a core, or 256 on Slurm)")
+    add("--allow-edits", action="store_true", help="keep the runs that a script trained before it was edited")
     add("--dry-run", action="store_true", help="only list the runs")
     add = parser.add_argument_group("Slurm").add_argument
     add("--slurm", action="store_true", help="submit the runs as a job array, and watch it")
@@ -148,6 +156,8 @@ def run(options: argparse.Namespace) -> None:
     if options.time < 3:
         raise InputError("--time must be 3 minutes or more: a job starts to save 90 seconds before its limit")
     jobs = plan(options)
+    if not options.allow_edits and (old := next(filter(trained_by_other_code, jobs), None)):
+        raise InputError(f"{old.folder} was trained by another {old.script.name}: use a new --output, or --allow-edits")
     todo = [job for job in jobs if job.state != "complete"]
     for job in jobs if options.dry_run else []:
         print(f"{job.state:10}  {job.folder.name}  {shlex.join([job.script.name, *job.flags])}")
