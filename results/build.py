@@ -37,7 +37,7 @@ def study_tables() -> dict[str, pd.DataFrame]:
     built = {
         "atari5": summary.headline(runs),
         "seeds": compare.game_table(runs),
-        "improvement": compare.improvement_table(runs),
+        "pairs": summary.pairs(runs),
         "dopamine": summary.beside_dopamine(runs),
     }
     if (ablations := RESULTS / "ablations.csv").exists():

@@ -1,7 +1,10 @@
 """The study's rows as the manual's tables."""
 
+from collections.abc import Sequence
+from itertools import combinations
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from results import study
@@ -52,6 +55,39 @@ def headline(runs: pd.DataFrame) -> pd.DataFrame:
             | {game: number(seeds["score"].mean()) + " †" * bool(seeds["capped"].any()) for game, seeds in games}
             | {"Atari-5": compare.atari5(own, "normalised_capped_as_random")}
             | {"with stalled games as scored": compare.atari5(own, "normalised")}
+        )
+    return pd.DataFrame(rows)
+
+
+def lead(games: Sequence[np.ndarray]) -> np.ndarray:
+    """X's Atari-5 score less Y's, from X's five games followed by Y's."""
+    return scores.atari5(games[:5]) - scores.atari5(games[5:])
+
+
+def permutation_p(games: Sequence[np.ndarray], deals: int = 100_000) -> float:
+    """How often a gap this wide, either way, comes of dealing each game's runs to X and Y at random.
+
+    Unlike the bootstrap, this does not grow overconfident with few seeds.
+    """
+    rng, pairs = np.random.default_rng(0), zip(games[:5], games[5:], strict=True)
+    hands = [np.hsplit(rng.permuted(np.tile([*x, *y], (deals, 1)), axis=1), [len(x)]) for x, y in pairs]
+    gaps = lead([hand[side] for side in (0, 1) for hand in hands])
+    return float((1 + (abs(gaps) >= abs(lead(games)) - 1e-9).sum()) / (1 + deals))
+
+
+def pairs(runs: pd.DataFrame) -> pd.DataFrame:
+    """Each compact agent against each other, with stalled games as random play."""
+    agents, rows = whole_agents(runs[runs["encoder"] == "compact"]).groupby("agent"), []
+    for (y, ys), (x, xs) in combinations(agents, 2):
+        games = [compare.by_game(own, "normalised_capped_as_random")[game] for own in (xs, ys) for game in GAMES]
+        rows.append(
+            {
+                "X": x,
+                "Y": y,
+                "X's lead in Atari-5": compare.with_interval(scores.estimate(lead, games)),
+                "p": f"{permutation_p(games):.2g}",
+                "P(X beats Y)": compare.with_interval(scores.estimate(scores.improvement, games), digits=2),
+            }
         )
     return pd.DataFrame(rows)
 

@@ -1,7 +1,11 @@
+from itertools import combinations, product
+
+import numpy as np
 import pandas as pd
 import pytest
 
 from results import summary
+from tools import scores
 
 HUMAN = {"BattleZone": 37187.5, "DoubleDunk": -16.4, "NameThisGame": 8049.0, "Phoenix": 7242.6, "Qbert": 13455.0}
 
@@ -33,6 +37,27 @@ def test_the_headline_scores_stalls_as_random_and_lists_only_agents_with_all_gam
     # At 100% of human, Atari-5 is 101 to the power of its weights' sum, less 1. DoubleDunk's weight is 0.0679.
     assert float(row["with stalled games as scored"]) == pytest.approx(101**0.9653 - 1, abs=0.06)
     assert float(row["Atari-5"]) == pytest.approx(101**0.8974 - 1, abs=0.06)
+
+
+def test_a_pair_has_the_lead_of_x_and_one_seed_cannot_make_it_significant(scored):
+    stalled = [row | {"eval_return_capped_as_random": scores.random_score(row["game"])} for row in rows("c51")]
+    (row,) = summary.pairs(scored(rows("nfdrl") + stalled + rows("c51", encoder="nature"))).to_dict("records")
+    assert (row["X"], row["Y"], row["P(X beats Y)"]) == ("NFDRL", "C51", "1.00")
+    assert float(row["X's lead in Atari-5"]) == pytest.approx(101**0.9653 - 1, abs=0.06)
+    assert float(row["p"]) == pytest.approx(2 / 2**5, abs=0.003)  # all five games go one way, or all the other
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_permutation_test_agrees_with_counting_every_deal(seed):
+    played = np.random.default_rng(seed).uniform(0.1, 1, (5, 3))  # X has the first two runs of each game, Y the third
+
+    def gap(deal):
+        x = np.array([runs[list(own)].mean() for runs, own in zip(played, deal, strict=True)])
+        x, y = (np.prod((1 + 100 * means) ** list(scores.ATARI5.values())) for means in (x, played.sum(1) - 2 * x))
+        return abs(x - y)
+
+    wider = [gap(deal) >= gap([(0, 1)] * 5) for deal in product(combinations(range(3), 2), repeat=5)]
+    assert summary.permutation_p([*played[:, :2], *played[:, 2:]]) == pytest.approx(np.mean(wider), abs=0.01)
 
 
 def test_dopamine_is_quoted_at_the_same_frames_and_beside_training_scores(scored):
