@@ -51,6 +51,7 @@ PARTS = {
 
 def job_for(trial: Trial, output: Path) -> Job:
     flags = [f"--encoder={trial.encoder}", f"--total-timesteps={STEPS}", f"--exp-name={trial.agent}"]
+    flags.append("--threads=1")  # rounding depends on the threads, and a row must not depend on the free cores
     grid = {"scripts": [AGENTS[trial.agent]], "games": [trial.game], "seeds": [trial.seed], "vary": []}
     return sweep.plan(argparse.Namespace(**grid, flags=flags, output=output))[0]
 

@@ -25,6 +25,7 @@ def test_it_carries_on_from_the_table_alone_and_reports_a_failure(tmp_path, monk
     (run,) = (tmp_path / "first").glob("Phoenix*")
     (row,) = pd.read_csv(tmp_path / "tables/part.csv").itertuples()
     assert (row.agent, row.frames, row.eval_truncated, row.eval_return_capped_as_random) == ("c51", 1600, 2, 761.4)
+    assert read_json(run / "config.json")["args"]["threads"] == 1  # though it had every core to itself
     assert row.eval_return == np.mean(read_json(run / "result.json")["eval_returns"])
     assert row.train_return_last_million == np.mean([game["return"] for game in read_games(run)])
     assert pd.read_csv(tmp_path / "tables/part-curves.csv")["frames"].tolist() == [448, 832, 1216, 1600]
