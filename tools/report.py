@@ -60,16 +60,25 @@ def draw_curves(curves: pd.DataFrame, x: str, path: Path) -> None:
 
 
 def draw_parameters(table: pd.DataFrame, path: Path) -> None:
-    """Each seed's score for each game, and Atari-5 for the agents that have it."""
+    """Each seed's score for each game, and Atari-5 with its interval for the agents that have it.
+
+    Every axis takes in random play, so that a small gap looks small.
+    """
     full = {agent: own for agent, own in table.groupby("agent") if set(scores.ATARI5) <= set(own["game"])}
     figure, axes = figures.grid(table["game"].nunique() + bool(full), columns=3, width=3.8)
     for ax, (game, own) in zip(axes, table.groupby("game"), strict=False):
         for agent, seeds in own.groupby("agent"):
             ax.semilogx(seeds["parameters"], seeds["score"], "o", color=colours(table)[agent], label=f" {agent}")
+        for player, style in ("random", ":"), ("human", "--"):
+            if game in scores.BASELINES.index:
+                ax.axhline(scores.BASELINES[player][game], color="grey", linestyle=style, linewidth=1, label=player)
         ax.set(title=game, xlabel="parameters", ylabel="score")
     for agent, own in full.items():
         size = own.loc[own["game"] == "Phoenix", "parameters"].iloc[0]
-        axes[-1].semilogx(size, scores.atari5_of(own.groupby("game")["score"].mean()), "o", color=colours(table)[agent])
+        seeds_of = compare.by_game(own, "normalised")
+        score, low, high = scores.estimate(scores.atari5, [seeds_of[game] for game in scores.ATARI5])
+        axes[-1].semilogx(size, score, "o", [size, size], [low, high], "-", color=colours(table)[agent])
+        axes[-1].axhline(0, color="grey", linestyle=":", linewidth=1)
         axes[-1].set(title="Atari-5", xlabel="parameters on Phoenix", ylabel="% of human")
     for ax in axes:
         ax.set_xlim(table["parameters"].min() / 2, table["parameters"].max() * 2)
