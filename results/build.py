@@ -38,6 +38,7 @@ def study_tables() -> dict[str, pd.DataFrame]:
         "atari5": summary.headline(runs),
         "seeds": compare.game_table(runs),
         "pairs": summary.pairs(runs),
+        "gaps": summary.gaps(runs),
         "dopamine": summary.beside_dopamine(runs),
     }
     if (ablations := RESULTS / "ablations.csv").exists():
@@ -74,5 +75,6 @@ if __name__ == "__main__":
         page.write_text(rebuilt(page, built), "utf-8")
     toy.draw(toy_rows(), IMAGES / "toy.png")
     runs = summary.scored(RESULTS / "atari5.csv")
-    report.draw_parameters(runs.assign(score=runs["eval_return_capped_as_random"]), IMAGES / "atari5-parameters.png")
+    strict = runs.assign(score=runs["eval_return_capped_as_random"], normalised=runs["normalised_capped_as_random"])
+    report.draw_parameters(strict, IMAGES / "atari5-parameters.png")
     report.draw_curves(summary.named(RESULTS / "atari5-curves.csv"), "frames", IMAGES / "atari5-curves.png")

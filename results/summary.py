@@ -92,6 +92,20 @@ def pairs(runs: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
+def gaps(runs: pd.DataFrame) -> pd.DataFrame:
+    """Atari-5 plus 1 is a product over games. This is each flow's factor for a game, over C51's."""
+    compact, rows = whole_agents(runs[runs["encoder"] == "compact"]), []
+    if "C51" not in set(compact["agent"]):
+        return pd.DataFrame()
+    for stalls, column in ("as random", "normalised_capped_as_random"), ("as scored", "normalised"):
+        percent = 100 * compact.pivot_table(column, "agent", "game").clip(lower=0)
+        factors = (1 + percent) ** pd.Series(scores.ATARI5)
+        for agent, ratios in (factors.drop("C51") / factors.loc["C51"]).iterrows():
+            cells = {**ratios, "product": ratios.prod()}
+            rows.append({"agent": agent, "stalled games": stalls} | {key: f"{x:.2f}" for key, x in cells.items()})
+    return pd.DataFrame(rows)
+
+
 def beside_dopamine(runs: pd.DataFrame) -> pd.DataFrame:
     """Training scores over the last million frames, which is what Dopamine publishes."""
     curves = pd.read_csv(scores.DATA / "dopamine_curves.csv")

@@ -60,6 +60,21 @@ def test_the_permutation_test_agrees_with_counting_every_deal(seed):
     assert summary.permutation_p([*played[:, :2], *played[:, 2:]]) == pytest.approx(np.mean(wider), abs=0.01)
 
 
+def test_a_gap_falls_on_the_game_that_causes_it(scored):
+    flow = rows("vf")
+    flow[1] |= {"eval_return_capped_as_random": -24}  # below random play, which Atari-5 counts as random play
+    flow[4] |= dict.fromkeys(["eval_return", "eval_return_capped_as_random"], 163.9 + 0.1 * (13455 - 163.9))
+    as_random, as_scored = summary.gaps(scored(flow + rows("c51"))).iloc[:, 2:].astype(float).to_numpy()
+    dunk, qbert = (1 / 101) ** 0.0679, (11 / 101) ** 0.0805
+    assert as_random == pytest.approx([1, dunk, 1, 1, qbert, dunk * qbert], abs=0.006)
+    assert as_scored == pytest.approx([1, 1, 1, 1, qbert, qbert], abs=0.006)
+
+
+def test_a_study_with_one_agent_has_nothing_to_compare(scored):
+    runs = scored(rows("nfdrl") + rows("c51", ["Qbert"]))
+    assert summary.pairs(runs).empty and summary.gaps(runs).empty
+
+
 def test_dopamine_is_quoted_at_the_same_frames_and_beside_training_scores(scored):
     table = summary.beside_dopamine(scored([row | {"eval_return": 0} for row in rows("c51")])).set_index("agent")
     assert table["Qbert"]["C51"] == "13,455" and table["Qbert"]["Dopamine's C51"] == "244"
