@@ -79,7 +79,7 @@ def pairs(runs: pd.DataFrame) -> pd.DataFrame:
     """Each compact agent against each other, with stalled games as random play."""
     agents, rows = whole_agents(runs[runs["encoder"] == "compact"]).groupby("agent"), []
     for (y, ys), (x, xs) in combinations(agents, 2):
-        games = [compare.by_game(own, "normalised_capped_as_random")[game] for own in (xs, ys) for game in GAMES]
+        games = [seeds for own in (xs, ys) for seeds in compare.atari5_seeds(own, "normalised_capped_as_random")]
         rows.append(
             {
                 "X": x,

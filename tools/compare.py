@@ -141,9 +141,14 @@ def aggregate_table(table: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows).fillna("-")
 
 
-def atari5(table: pd.DataFrame, column: str) -> str:
+def atari5_seeds(table: pd.DataFrame, column: str) -> list[np.ndarray]:
+    """One agent's seeds, in the order of games that scores.atari5 takes."""
     games = by_game(table, column)
-    return with_interval(scores.estimate(scores.atari5, [games[game] for game in scores.ATARI5]))
+    return [games[game] for game in scores.ATARI5]
+
+
+def atari5(table: pd.DataFrame, column: str) -> str:
+    return with_interval(scores.estimate(scores.atari5, atari5_seeds(table, column)))
 
 
 def improvement_table(table: pd.DataFrame) -> pd.DataFrame:

@@ -75,8 +75,7 @@ def draw_parameters(table: pd.DataFrame, path: Path) -> None:
         ax.set(title=game, xlabel="parameters", ylabel="score")
     for agent, own in full.items():
         size = own.loc[own["game"] == "Phoenix", "parameters"].iloc[0]
-        seeds_of = compare.by_game(own, "normalised")
-        score, low, high = scores.estimate(scores.atari5, [seeds_of[game] for game in scores.ATARI5])
+        score, low, high = scores.estimate(scores.atari5, compare.atari5_seeds(own, "normalised"))
         axes[-1].semilogx(size, score, "o", [size, size], [low, high], "-", color=colours(table)[agent])
         axes[-1].axhline(0, color="grey", linestyle=":", linewidth=1)
         axes[-1].set(title="Atari-5", xlabel="parameters on Phoenix", ylabel="% of human")
