@@ -129,6 +129,13 @@ def test_the_kde_loss_is_equation_28():
     assert kde_loss(torch.tensor(x[None]), torch.tensor(y[None]), 0.05).item() == pytest.approx(total)
 
 
+@pytest.mark.parametrize("gap", [0.1, 1, 20])
+def test_equation_28_cannot_tell_two_points_apart_and_the_default_loss_can(gap):
+    point, one = torch.zeros(1, 32), torch.ones(1, 1)
+    assert kde_loss(point, point + gap, 0.05).item() == pytest.approx(0, abs=1e-5)
+    assert nested_loss(point.repeat(1, 2), point + gap, 0 * one, one, nested_form()).item() > 0.01
+
+
 @pytest.mark.parametrize(("shift", "outputs"), [(True, 14), (False, 13)])
 def test_resolution_costs_no_parameters(shift, outputs):
     for samples in 8, 500:
