@@ -38,6 +38,7 @@ def study_tables() -> dict[str, pd.DataFrame]:
         "atari5": summary.headline(runs),
         "seeds": compare.game_table(runs),
         "pairs": summary.pairs(runs),
+        "training-pairs": summary.pairs(runs, "normalised_training"),
         "gaps": summary.gaps(runs),
         "dopamine": summary.beside_dopamine(runs),
     }

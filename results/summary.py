@@ -35,6 +35,7 @@ def scored(path: Path) -> pd.DataFrame:
     return rows.assign(
         normalised=list(map(scores.normalise, rows["game"], rows["score"])),
         normalised_capped_as_random=list(map(scores.normalise, rows["game"], rows["eval_return_capped_as_random"])),
+        normalised_training=list(map(scores.normalise, rows["game"], rows["train_return_last_million"])),
     )
 
 
@@ -75,11 +76,11 @@ def permutation_p(games: Sequence[np.ndarray], deals: int = 100_000) -> float:
     return float((1 + (abs(gaps) >= abs(lead(games)) - 1e-9).sum()) / (1 + deals))
 
 
-def pairs(runs: pd.DataFrame) -> pd.DataFrame:
-    """Each compact agent against each other, with stalled games as random play."""
+def pairs(runs: pd.DataFrame, measure: str = "normalised_capped_as_random") -> pd.DataFrame:
+    """Each compact agent against each other."""
     agents, rows = whole_agents(runs[runs["encoder"] == "compact"]).groupby("agent"), []
     for (y, ys), (x, xs) in combinations(agents, 2):
-        games = [seeds for own in (xs, ys) for seeds in compare.atari5_seeds(own, "normalised_capped_as_random")]
+        games = [seeds for own in (xs, ys) for seeds in compare.atari5_seeds(own, measure)]
         rows.append(
             {
                 "X": x,

@@ -47,6 +47,15 @@ def test_a_pair_has_the_lead_of_x_and_one_seed_cannot_make_it_significant(scored
     assert float(row["p"]) == pytest.approx(2 / 2**5, abs=0.003)  # all five games go one way, or all the other
 
 
+def test_training_scores_can_rank_agents_that_tie_in_evaluation(scored):
+    slow = [row | {"train_return_last_million": -100} for row in rows("nfdrl")]  # below random play in every game
+    runs = scored(slow + rows("c51"))
+    (evaluation,) = summary.pairs(runs).to_dict("records")
+    (training,) = summary.pairs(runs, "normalised_training").to_dict("records")
+    assert (evaluation["P(X beats Y)"], training["P(X beats Y)"]) == ("0.50", "0.00")
+    assert float(training["X's lead in Atari-5"]) == pytest.approx(1 - 101**0.9653, abs=0.06)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_the_permutation_test_agrees_with_counting_every_deal(seed):
     played = np.random.default_rng(seed).uniform(0.1, 1, (5, 3))  # X has the first two runs of each game, Y the third
