@@ -76,7 +76,7 @@ class Args:
     capture_video: bool = False  # save the first evaluation game as video.mp4
 
     total_timesteps: Count = 10_000_000  # steps to train for, rounded up to a multiple of --num-envs
-    encoder: Literal["nature", "compact"] = "nature"  # 1,684,128 or 142,880 parameters
+    encoder: Literal["compact", "nature"] = "compact"  # 142,880 or 1,684,128 parameters
     num_envs: Count = 16  # games played side by side
     buffer_size: Count = 1_000_000  # screens in the replay, at 7.1 kB each
     batch_size: Count = 64  # transitions an update

@@ -13,7 +13,6 @@ ROOT = Path(__file__).resolve().parents[1]
 SCRIPTS = ["c51_atari", "nfdrl_atari", "vf_atari"]
 TINY = {
     "env_id": "Phoenix",
-    "encoder": "compact",
     "total_timesteps": 400,
     "num_envs": 2,
     "learning_starts": 80,
@@ -64,7 +63,7 @@ def snapshot(folder):
 
 
 def make_agent(script, num_actions=6, bf16=False, **changes):
-    args = script.Args(**{"encoder": "compact"} | changes)
+    args = script.Args(**changes)
     encoder = script.Encoder(args.encoder, bf16)
     return script.Agent(encoder, encoder.num_features, num_actions, args)
 

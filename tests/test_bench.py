@@ -1,6 +1,6 @@
 from helpers import read_json, tool
 
-from tools import bench
+from tools import bench, contenders, scripts
 
 
 def test_ratios_are_taken_within_a_turn():
@@ -13,9 +13,21 @@ def test_ratios_are_taken_within_a_turn():
     assert bench.summary(turns)["ratio to the first"].tolist() == ["1.00 (1.00 to 1.00)", "3.00 (2.00 to 4.00)"]
 
 
+def test_our_scripts_race_the_peers_on_the_peers_network():
+    encoders = {
+        section: {
+            scripts.parse_flags(scripts.load(own[0]), own[1]).encoder
+            for function, _, *own in line_up.values()
+            if function is contenders.script
+        }
+        for section, line_up in bench.line_ups(["vf_atari.py"], "Phoenix", "compact").items()
+    }
+    assert encoders == {"peers": {"nature"}, "heads": {"compact"}, "replay": {"compact"}}
+
+
 def test_each_kind_of_contender_takes_its_turn(tmp_path, monkeypatch):
     kinds = "plain baseline", "Stable-Baselines3 DQN", "C51, defaults", "emulator alone"
-    peers = bench.line_ups(["c51_atari.py"], "Phoenix")["peers"]
+    peers = bench.line_ups(["c51_atari.py"], "Phoenix", "nature")["peers"]
     monkeypatch.setattr(bench, "line_ups", lambda *_: {"heads": {kind: peers[kind] for kind in kinds}})
     short = "--repeats", 1, "--seconds", 1, "--threads", 1
     tool("bench", "c51_atari.py", "--section", "heads", *short, "--output", tmp_path / "bench.json")

@@ -57,6 +57,12 @@ def test_the_forking_page_gives_a_qr_dqn_that_every_tool_takes(tmp_path, monkeyp
     assert float(re.search(r'"w1": ([\d.]+)', capsys.readouterr().out)[1]) < 0.3
 
 
+@pytest.mark.parametrize("page", ["cleanrl.md", "nfdrl.md"])
+def test_the_commands_for_published_settings_use_the_published_network(page):
+    script, *flags = commands(ROOT / "docs" / page)[-1]
+    assert scripts.parse_flags(scripts.load(script), flags).encoder == "nature"
+
+
 def test_published_tables_are_those_of_the_stored_results():
     tables = build.all_tables()
     assert all(build.rebuilt(page, tables) == page.read_text("utf-8") for page in build.PAGES)

@@ -2,9 +2,11 @@ import json
 
 from helpers import tool
 
+from results import study
+
 
 def test_counts_are_those_worked_by_hand(capsys):
-    tool("params", "--env-id", "Phoenix", "--json")
+    tool("params", "--env-id", "Phoenix", "--encoder", "nature", "--json")
     c51, nfdrl, vf = json.loads(capsys.readouterr().out)
     assert (c51["script"], c51["encoder"], c51["total"], c51["bytes"]) == (
         "c51_atari.py",
@@ -18,13 +20,20 @@ def test_counts_are_those_worked_by_hand(capsys):
     assert vf["multiply_adds"] == encoder + 512 * 8
 
 
+def test_the_default_agents_are_those_of_the_study(capsys):
+    tool("params", "--json")
+    published = study.read(study.RESULTS / "atari5.csv").query("encoder == 'compact' and game == 'Phoenix'")
+    sizes = {(row["script"].removesuffix("_atari.py"), row["total"]) for row in json.loads(capsys.readouterr().out)}
+    assert sizes == set(zip(published["agent"], published["parameters"], strict=True))
+
+
 def test_a_scripts_flag_may_stand_anywhere(capsys):
-    for words in ["--encoder", "compact", "--json"], ["--json", "--no-cuda", "c51_atari.py", "--encoder=compact"]:
+    for words in ["--encoder", "nature", "--json"], ["--json", "--no-cuda", "c51_atari.py", "--encoder=nature"]:
         tool("params", *words)
-        assert json.loads(capsys.readouterr().out)[0]["total"] == 208_568
+        assert json.loads(capsys.readouterr().out)[0]["total"] == 1_893_432
 
 
 def test_flags_reach_the_script_and_a_figure_is_drawn(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    tool("params", "c51_atari.py --n-atoms 14", "nfdrl-atari", "--env-id", "q*bert", "--encoder", "compact")
+    tool("params", "c51_atari.py --n-atoms 14", "nfdrl-atari", "--env-id", "q*bert")
     assert capsys.readouterr().out.count("156,404") == 2 and (tmp_path / "params.png").stat().st_size > 5000

@@ -279,6 +279,12 @@ def test_a_script_edited_before_a_resume_is_kept_beside_the_first(stopped):
     assert sorted(path.stat().st_size for path in stopped.glob("*.py")) == [12, c51_atari.SCRIPT.stat().st_size]
 
 
+def test_a_run_resumes_with_its_own_encoder_and_not_the_default(tmp_path):
+    stop_at(100, c51_atari, tiny(c51_atari, tmp_path, encoder="nature", total_timesteps=120))
+    assert python("c51_atari.py", "--resume", tmp_path).returncode == 0
+    assert read_json(tmp_path / "result.json")["parameters"]["encoder"] == 1_684_128
+
+
 def test_run_folders_of_format_1_still_open(script, tmp_path, capsys):
     """The archive holds a run of each script, stopped at step 100 of 200, and the Q values of its saved weights."""
     zipfile.ZipFile(ROOT / "tests" / "fixtures" / "format-1.zip").extractall(tmp_path)

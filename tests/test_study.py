@@ -5,7 +5,7 @@ from helpers import read_games, read_json, snapshot, tiny_flags
 
 from results import study
 
-FLAGS = " ".join(tiny_flags("env_id", "encoder", "total_timesteps"))
+FLAGS = " ".join(tiny_flags("env_id", "total_timesteps"))
 
 
 def test_every_planned_run_has_valid_flags_and_its_own_folder(tmp_path):

@@ -23,11 +23,11 @@ CHECKPOINT_SECONDS = 300  # the scripts' default
 Contender = tuple[Any, ...]  # a function of `contenders`, the game, and the function's own arguments
 
 
-def line_ups(names: list[str], game: str) -> dict[str, dict[str, Contender]]:
+def line_ups(names: list[str], game: str, encoder: str) -> dict[str, dict[str, Contender]]:
     """The first of each section is what the others are compared with."""
 
-    def ours(name: str, flags: str = "", game: str = game, fill: bool = False) -> Contender:
-        return contenders.script, game, name, flags.split(), fill
+    def ours(name: str, flags: str = "", game: str = game, fill: bool = False, encoder: str = "nature") -> Contender:
+        return contenders.script, game, name, [f"--encoder={encoder}", *flags.split()], fill
 
     c51, as_peers = "c51_atari.py", "--n-step 1 --screen-shift 0"
     peers = {
@@ -40,10 +40,11 @@ def line_ups(names: list[str], game: str) -> dict[str, dict[str, Contender]]:
     }
     if torch.cuda.is_available():
         peers |= {f"{name}, no CUDA graphs": ours(name, "--no-cuda-graphs") for name in names}
+    games, sizes = dict.fromkeys([game, "BattleZone"]), (10**5, 10**6)
     return {
         "peers": peers,
-        "heads": {f"{name}, {on}": ours(name, game=on) for on in dict.fromkeys([game, "BattleZone"]) for name in names},
-        "replay": {f"{size:,} screens": ours(c51, f"--buffer-size {size}", fill=True) for size in (10**5, 10**6)},
+        "heads": {f"{name}, {on}": ours(name, game=on, encoder=encoder) for on in games for name in names},
+        "replay": {f"{n:,} screens": ours(c51, f"--buffer-size {n}", fill=True, encoder=encoder) for n in sizes},
     }
 
 
@@ -114,6 +115,7 @@ def save_table(saves: dict[str, Any]) -> pd.DataFrame:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("scripts", nargs="*", metavar="SCRIPT", help="for the heads section (default: all)")
     parser.add_argument("--env-id", default="Phoenix", help="one of the usual 57 games (default: Phoenix)")
+    parser.add_argument("--encoder", default="nature", help="for heads and replay (default: nature, as the peers have)")
     parser.add_argument("--section", nargs="+", choices=SECTIONS, default=SECTIONS, help="replay takes 9 GB of memory")
     parser.add_argument("--repeats", type=cli.count, default=7, help="turns for each contender (default: 7)")
     parser.add_argument("--seconds", type=cli.count, default=2, help="the length of a turn (default: 2)")
@@ -124,10 +126,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     names, game = options.scripts or scripts.shipped(), atari.resolve(options.env_id).game
     modules = [scripts.load(name) for name in names]
+    for module in modules:  # refuse an unknown encoder before any race
+        scripts.parse_flags(module, [f"--encoder={options.encoder}"])
     torch.set_num_threads(options.threads)
     about = modules[0].provenance(torch.cuda.is_available(), modules[0].has_bf16(contenders.DEVICE))
     record: dict[str, Any] = {key: about[key] for key in ("commit", "versions", "hardware")} | {
         "game": game,
+        "encoder": options.encoder,
         "seconds": options.seconds,
     }
     if "peers" in options.section:
@@ -136,7 +141,7 @@ def run(options: argparse.Namespace) -> None:
         record["versions"]["stable-baselines3"] = metadata.version("stable-baselines3")
     print(f"{record['hardware']}\nMedians of {options.repeats} turns, with the least and the most.")
     for section in options.section:
-        record[section] = race(line_ups(names, game)[section], options)
+        record[section] = race(line_ups(names, game, options.encoder)[section], options)
         print(f"\n{tables.markdown(summary(record[section]))}", flush=True)
         if section == "heads":
             costs = {name: contenders.head_costs(name, 18) for name in names}
