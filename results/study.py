@@ -46,6 +46,7 @@ def trials(agents: list[str], encoder: str, games: list[str], seeds: list[int]) 
 PARTS = {
     "atari5": trials(MAIN, "compact", GAMES, [1, 2, 3]) + trials(["nfdrl", "c51"], "nature", GAMES, [1]),
     "ablations": trials(ABLATED, "compact", ["Phoenix", "Qbert"], [1, 2]),
+    "validation": trials(MAIN, "compact", sweep.GAME_SETS["atari5-val"], [1]),
 }
 
 

@@ -12,7 +12,7 @@ def test_every_planned_run_has_valid_flags_and_its_own_folder(tmp_path):
     first_seed = [trial for trials in study.PARTS.values() for trial in trials if trial.seed == 1]
     on_qbert = [study.job_for(trial, tmp_path) for trial in first_seed if trial.game == "Qbert"]
     assert len({job.folder for job in on_qbert}) == len(on_qbert) == 10
-    assert [len(trials) for trials in study.PARTS.values()] == [55, 20]
+    assert [len(trials) for trials in study.PARTS.values()] == [55, 20, 15]
 
 
 def test_it_carries_on_from_the_table_alone_and_reports_a_failure(tmp_path, monkeypatch):
