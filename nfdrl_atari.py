@@ -602,7 +602,7 @@ def open_run(folder: Path, config: dict[str, Any]) -> Iterator[tuple[ExitStack, 
         if not config["args"]["resume"]:
             replace_file(folder / "config.json", json.dumps(config, indent=2).encode())
         if (source := SCRIPT.read_bytes()) not in [path.read_bytes() for path in folder.glob("*.py")]:
-            edited = (folder / SCRIPT.name).exists()  # since the run began: keep both versions
+            edited = (folder / "checkpoint" / "state.pt").exists()  # other code trained a part: keep both versions
             replace_file(folder / (f"{SCRIPT.stem}.{int(time.time())}.py" if edited else SCRIPT.name), source)
         try:
             yield cleanup, stop

@@ -64,6 +64,15 @@ def test_only_runs_with_the_same_settings_code_budget_and_protocol_are_averaged(
     assert page.count("\n## ") == 3 and "learning_rate=0.1" in page and "1: 100.0; 2: 300.0; 3: 500.0" in page
 
 
+def test_a_run_that_two_versions_of_a_script_trained_is_averaged_with_neither(make, report):
+    code = (make(score=1) / "c51_atari.py").read_text("utf-8")
+    (make(score=20, seed=2) / "c51_atari.1800000000.py").write_text(f"{code}EDITED = True\n", "utf-8")
+    (make(score=300, seed=3) / "c51_atari.py").write_text(f"{code}EDITED = True\n", "utf-8")
+    (make(score=3, seed=4) / "c51_atari.1800000000.py").write_text(f"{code}# only a comment\n", "utf-8")
+    (make(score=5, seed=5) / "my_plots.py").write_text("not even Python")
+    assert sorted(report()[1].groupby("agent")["score"].mean()) == [3, 20, 300]
+
+
 def test_unfinished_damaged_and_repeated_runs_are_listed_and_left_out(make, report):
     make(), make()
     (make(seed=2) / "result.json").unlink()

@@ -279,6 +279,13 @@ def test_a_script_edited_before_a_resume_is_kept_beside_the_first(stopped):
     assert sorted(path.stat().st_size for path in stopped.glob("*.py")) == [12, c51_atari.SCRIPT.stat().st_size]
 
 
+def test_a_script_that_saved_nothing_is_not_kept_as_the_code_that_ran(stopped):
+    (stopped / "c51_atari.py").write_text("# as it was\n")
+    shutil.rmtree(stopped / "checkpoint")
+    resume(c51_atari, stopped)
+    assert [path.read_bytes() for path in stopped.glob("*.py")] == [c51_atari.SCRIPT.read_bytes()]
+
+
 def test_a_run_resumes_with_its_own_encoder_and_not_the_default(tmp_path):
     stop_at(100, c51_atari, tiny(c51_atari, tmp_path, encoder="nature", total_timesteps=120))
     assert python("c51_atari.py", "--resume", tmp_path).returncode == 0

@@ -67,6 +67,8 @@ def test_runs_from_before_an_edit_are_not_passed_off_as_the_new_code(tmp_path, c
     assert capsys.readouterr().out.endswith("1 complete, 0 to do\n")
     next(tmp_path.glob("out/*/result.json")).unlink()  # as if cut after a checkpoint
     assert "trained by another fork.py" in refusal(*words)
+    tool(*words, "--allow-edits")
+    assert "trained by another fork.py" in refusal(*words)  # the new code only finished it
 
 
 def test_a_stopped_sweep_saves_its_runs_and_the_next_resumes_them(tmp_path):

@@ -4,6 +4,7 @@ import argparse
 import ast
 import hashlib
 import json
+import re
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -62,16 +63,23 @@ class Run:
     protocol: atari.Protocol
     result: dict[str, Any]
     games: list[dict[str, Any]]
-    code: str  # a digest of the script that ran
+    code: str  # a digest of each version of the script that trained it
 
 
 def code_digest(script: Path) -> str:
     """Blind to comments and layout."""
     try:
-        code = ast.unparse(ast.parse(script.read_bytes())) if script.exists() else ""
+        code = ast.unparse(ast.parse(script.read_bytes()))
     except (SyntaxError, ValueError) as error:
         raise InputError(f"{script} is damaged") from error
     return hashlib.sha256(code.encode()).hexdigest()[:6]
+
+
+def code_versions(folder: Path, script: str) -> list[str]:
+    """The digests of the code that trained a run, in order. An edit before a resume adds one."""
+    named = re.compile(rf"{re.escape(Path(script).stem)}(?:\.(\d+))?\.py")
+    copies = sorted((int(found[1] or 0), path) for path in folder.glob("*.py") if (found := named.fullmatch(path.name)))
+    return list(dict.fromkeys(code_digest(path) for _, path in copies))
 
 
 def read_run(folder: Path) -> Run:
@@ -88,7 +96,7 @@ def read_run(folder: Path) -> Run:
         games = [checked(json.loads(line), GAME, metrics) for line in lines]
     except (FileNotFoundError, ValueError) as error:
         raise InputError(f"{metrics} is missing or damaged") from error
-    code = code_digest(folder / Path(config["script"]).name)
+    code = "+".join(code_versions(folder, config["script"]))
     return Run(folder, config, protocol_of(config, folder / "config.json"), result, games, code)
 
 

@@ -96,7 +96,7 @@ def trained_by_other_code(job: Job) -> bool:
     """A run that failed before its first checkpoint has learned nothing, so a mended script may retry it."""
     if job.state != "complete" and not (job.folder / "checkpoint" / "state.pt").exists():
         return False
-    return runs.code_digest(job.script) not in map(runs.code_digest, job.folder.glob("*.py"))
+    return runs.code_versions(job.folder, job.script.name) != [runs.code_digest(job.script)]
 
 
 def run_here(jobs: list[Job], options: argparse.Namespace) -> Generator[list[Job], None, None]:
