@@ -55,6 +55,8 @@ def draw_curves(curves: pd.DataFrame, x: str, path: Path) -> None:
             if game in paper:  # far beyond most budgets, so in words: as points they would flatten the curves
                 quoted = [f"{row['agent']} {row[game]:,g} at {row['frames'] / 1e6:g}M" for _, row in paper.iterrows()]
                 ax.text(0.02, 0.98, "\n".join(["NFDRL paper:", *quoted]), transform=ax.transAxes, va="top", size=6.5)
+                low, high = ax.get_ylim()
+                ax.set_ylim(top=high + 0.25 * (high - low))  # room for those words above the curves
         ax.set(title=game, xlabel="minutes" if x == "seconds" else "million frames", ylabel="training score")
     figures.save(figure, path)
 
