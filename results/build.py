@@ -49,6 +49,7 @@ def study_tables() -> dict[str, pd.DataFrame]:
 
 def all_tables() -> dict[str, pd.DataFrame]:
     rows, speed = toy_rows(), json.loads((RESULTS / "bench.json").read_bytes())
+    compact = json.loads((RESULTS / "bench-compact.json").read_bytes())
     defaults = [row for row in rows if "as written" not in row["script"]]
     headline = [row for row in defaults if row["problem"] in ("bimodal", "trimodal", "lottery", "far", "arcade")]
     return {
@@ -57,6 +58,7 @@ def all_tables() -> dict[str, pd.DataFrame]:
         "toy-mean": toy_table("mean_error", rows),
         **study_tables(),
         "saves": bench.save_table(speed["saves"]),
+        "heads-compact": bench.summary(compact["heads"]),
         "head-costs": bench.head_table(speed["head_costs"]),
     } | {section: bench.summary(speed[section]) for section in bench.SECTIONS}
 
