@@ -44,6 +44,8 @@ def study_tables() -> dict[str, pd.DataFrame]:
     }
     if (ablations := RESULTS / "ablations.csv").exists():
         built["ablations"] = summary.ablations(runs, summary.scored(ablations))
+    if (validation := RESULTS / "validation.csv").exists():
+        built["validation"] = summary.validation(summary.scored(validation))
     return built
 
 

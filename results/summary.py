@@ -120,3 +120,17 @@ def ablations(runs: pd.DataFrame, ablated: pd.DataFrame) -> pd.DataFrame:
     """Each ablation beside the compact agents, on the same games and seeds."""
     alike = runs[runs["encoder"] == "compact"].merge(ablated[["game", "seed"]].drop_duplicates())
     return compare.game_table(pd.concat([alike, ablated]))
+
+
+def validation(runs: pd.DataFrame) -> pd.DataFrame:
+    """Each game's scores on both of the study's measures, between those of random and human play."""
+    rows = []
+    for measure, column in ("evaluation", "score"), ("training", "train_return_last_million"):
+        for game, own in runs.groupby("game"):
+            random, human = (number(scores.BASELINES[player][game]) for player in ("random", "human"))
+            cells = {
+                agent: number(seeds[column].mean()) + " †" * bool(column == "score" and seeds["capped"].any())
+                for agent, seeds in own.groupby("agent")
+            }
+            rows.append({"measure": measure, "game": game, "random": random, **cells, "human": human})
+    return pd.DataFrame(rows).fillna("-")

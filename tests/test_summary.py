@@ -97,3 +97,11 @@ def test_ablations_stand_beside_compact_runs_of_the_same_games_and_seeds(scored)
         ["IVF", "1: 13,455.0"],
         ["Value Forcing", "1: 13,455.0"],
     ]
+
+
+def test_the_validation_table_keeps_the_two_measures_apart(scored):
+    stalled = rows("c51", ["Qbert"])[0] | {"eval_return": 500, "eval_truncated": 1}
+    assert summary.validation(scored([stalled, *rows("vf", ["Qbert"])])).to_numpy().tolist() == [
+        ["evaluation", "Qbert", "164", "500 †", "13,455", "13,455"],
+        ["training", "Qbert", "164", "13,455", "13,455", "13,455"],
+    ]
