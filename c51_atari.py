@@ -10,73 +10,44 @@ The head and loss are the paper's. The recipe around them is made to learn early
 """
 
 import copy
-import ctypes
-import json
 import math
-import os
-import platform
-import shlex
-import shutil
-import signal
-import subprocess
-import sys
-import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, fields, replace
-from datetime import datetime
-from importlib import metadata, util
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Literal
 
-import filelock
 import numpy as np
 import torch
-import tyro
 from torch import Tensor, nn
-from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
 
-from utils import InputError, atari
-from utils.replay import Batch, ReplayBuffer, move, replace_file, save_tensors
-
-SCRIPT = Path(__file__)
-FORMAT = 1  # of the run folder: docs/runs.md
-FREE_ON_RESUME = "resume", "checkpoint_seconds", "threads", "cuda", "cuda_graphs", "bf16", "track", "capture_video"
-
-Count = Annotated[int, ("1 or more", lambda x: x >= 1)]
-Whole = Annotated[int, ("from 0 to 2**63", lambda x: 0 <= x < 2**63)]
-Pixels = Annotated[int, ("from 0 to 42", lambda x: 0 <= x <= 42)]
-Positive = Annotated[float, ("above 0", lambda x: 0 < x < math.inf)]
-NonNegative = Annotated[float, ("0 or more", lambda x: 0 <= x < math.inf)]
-Fraction = Annotated[float, ("from 0 to 1", lambda x: 0 <= x <= 1)]
-Share = Annotated[float, ("above 0 and at most 1", lambda x: 0 < x <= 1)]
+from utils import InputError, atari, command, hardware, models, settings
+from utils.flags import BatchSize, Count, Few, Fraction, Games, NonNegative, Pixels, Positive, Share, Threads, Whole
+from utils.graphs import graphed
+from utils.logs import log
+from utils.monitor import Monitor
+from utils.replay import Batch, ReplayBuffer
 
 
 @dataclass
 class Args:
     """Train an agent on an Atari game. Steps are agent steps of 4 frames, summed over the environments."""
 
+    # ---- Everyday
     env_id: str = "Phoenix"  # the game: Phoenix, name_this_game, ALE/Pong-v5, PongNoFrameskip-v4...
-    exp_name: str = SCRIPT.stem  # the experiment's name, in the run folder's name and in reports
-    seed: Whole = 1  # the same seed, machine and threads give the same run on a CPU
-    run_dir: str | None = None  # a new folder for the run, in place of runs/<game>__<exp-name>__<seed>__<time>
-    resume: str | None = None  # the folder of a run to carry on; needs no other flag
-    checkpoint_seconds: Positive = 300  # time between checkpoints
-    threads: Whole = 0  # CPU threads for the network and the emulator; 0 takes one a core, up to 8
-    cuda: bool = True  # use a GPU if there is one
-    cuda_graphs: bool = True  # on a GPU, capture acting and the update as CUDA graphs
-    bf16: bool = True  # run the encoder in bfloat16 if the hardware has it
-    track: bool = False  # log to Weights & Biases too
-    wandb_project_name: str = "nfdrl"  # the project there
-    wandb_entity: str | None = None  # the team there
-    capture_video: bool = False  # save the first evaluation game as video.mp4
-
     total_timesteps: Count = 10_000_000  # steps to train for, rounded up to a multiple of --num-envs
+    seed: Whole = 1  # the same seed, machine and threads give the same run on a CPU
     encoder: Literal["compact", "nature"] = "compact"  # 142,880 or 1,684,128 parameters
-    num_envs: Count = 16  # games played side by side
+    exp_name: str = Path(__file__).stem  # the experiment's name, in the run folder's name and in reports
+    run_dir: str | None = None  # a new folder for the run, in place of runs/<game>__<exp-name>__<seed>__<time>
+    resume: str | None = None  # the folder of a run to carry on, or to extend with a larger --total-timesteps
+    init_from: str | None = None  # a model or a run folder whose weights a new run starts from
+
+    # ---- Learning
+    num_envs: Few = 16  # games played side by side
     buffer_size: Count = 1_000_000  # screens in the replay, at 7.1 kB each
-    batch_size: Count = 64  # transitions an update
+    batch_size: BatchSize = 64  # transitions an update
     learning_starts: Count = 8_000  # steps before the first update
     train_frequency: Count = 16  # steps between updates
     target_network_frequency: Count = 2_000  # steps between target network updates
@@ -87,18 +58,39 @@ class Args:
     screen_shift: Pixels = 1  # move each replayed screen at random by up to this many pixels; 0 does not
     average_steps: Whole = 16_000  # save the mean of the weights over this many last steps; 0 saves the last weights
     gamma: Fraction = 0.98  # the discount
-    n_step: Count = 5  # steps of real reward before the bootstrap
+    n_step: Few = 5  # steps of real reward before the bootstrap
+    clip_rewards: bool = True  # learn from the sign of each reward, not from the game's own points
     terminal_on_life_loss: bool = True  # a lost life ends the bootstrap, though not the game
     start_e: Fraction = 1.0  # ε, the chance of a random action, at the start
     end_e: Fraction = 0.01  # ε after its decay
-    exploration_fraction: Fraction = 0.1  # the part of the run over which ε decays
+    exploration_steps: Whole = 50_000  # steps over which ε decays
+    exploration_fraction: Fraction | None = None  # or this part of the run, in their place
     cvar_alpha: Share = 1.0  # act on the mean of this lowest part of the returns; 1 is the plain mean
+
+    # ---- Protocol
+    full_action_space: bool = False  # all 18 actions, not only those that the game uses
     max_episode_frames: Count = atari.MAX_FRAMES  # the frame cap of a game
-    eval_episodes: Whole = 10  # games of the final evaluation
+    eval_episodes: Games = 10  # games in each evaluation
     eval_epsilon: Fraction = 0.001  # ε in those games
+    eval_frames: tuple[Count, ...] = atari.USUAL_BUDGETS  # evaluate after so many frames, as well as at the end
+
+    # ---- Recording
+    checkpoint_seconds: Positive = 300  # time between checkpoints
+    keep_replay: bool = True  # keep the replay on disk when the run ends, so that it can be extended
+    capture_video: bool = False  # save the first game of the last evaluation as video.mp4
+    track: bool = False  # log to Weights & Biases too
+    wandb_project_name: str = "nfdrl"  # the project there
+    wandb_entity: str | None = None  # the team there
+
+    # ---- Hardware
+    threads: Threads = 0  # for the network and for the emulator; 0 takes one a core, up to 8 for the network
+    cuda: bool = True  # use a GPU if there is one
+    cuda_graphs: bool = True  # on a GPU, capture acting and the gradient as CUDA graphs
+    gpu_replay: bool = True  # keep the replay on the GPU if it takes under half of the free memory there
+    bf16: bool = True  # run the encoder in bfloat16 if the hardware has it
 
     # ---- The algorithm: its settings, its mathematics and its agent
-    n_atoms: Count = 51  # atoms of the return distribution
+    n_atoms: Few = 51  # atoms of the return distribution
     v_min: float = -10.0  # the lowest atom
     v_max: float = 10.0  # the highest atom
 
@@ -110,7 +102,8 @@ def project(values: Tensor, masses: Tensor, atoms: Tensor) -> Tensor:
     below = position.long().clamp(0, last - 1)
     share_above = position - below
     projected = masses.new_zeros(len(masses), len(atoms))
-    return projected.scatter_add(1, below, masses * (1 - share_above)).scatter_add(1, below + 1, masses * share_above)
+    projected = projected.scatter_add(1, below, masses * (1 - share_above))
+    return projected.scatter_add(1, below + 1, masses * share_above)
 
 
 class Agent(nn.Module):
@@ -120,7 +113,8 @@ class Agent(nn.Module):
         super().__init__()
         if args.n_atoms < 2 or not -math.inf < args.v_min < args.v_max < math.inf:
             raise InputError("--n-atoms must be 2 or more, and --v-min must be below --v-max")
-        self.encoder, self.args = encoder, args
+        self.encoder = encoder
+        self.args = args
         self.head = nn.Linear(num_features, num_actions * args.n_atoms)
         self.register_buffer("atoms", torch.linspace(args.v_min, args.v_max, args.n_atoms), persistent=False)
 
@@ -128,369 +122,219 @@ class Agent(nn.Module):
         return self.head(features).unflatten(1, (-1, self.args.n_atoms))
 
     def preference(self, features: Tensor) -> Tensor:  # (B, A): the mean or CVaR, for play and bootstrap alike
-        masses, alpha = self.logits(features).softmax(-1), self.args.cvar_alpha
-        if alpha < 1:  # keep the mass that lies in the lowest alpha
-            masses = (alpha - (masses.cumsum(-1) - masses)).clamp(min=0).minimum(masses) / alpha
+        masses = self.logits(features).softmax(-1)
+        if (alpha := self.args.cvar_alpha) < 1:  # keep the mass that lies in the lowest alpha
+            mass_below = masses.cumsum(-1) - masses
+            masses = (alpha - mass_below).clamp(min=0).minimum(masses) / alpha
         return masses @ self.atoms
 
     def return_distribution(self, obs: Tensor) -> tuple[Tensor, Tensor]:  # values and weights, (B, A, atoms)
         masses = self.logits(self.encoder(obs)).softmax(-1)
         return self.atoms.expand_as(masses), masses
 
-    def loss(self, batch: Batch, target: "Agent") -> Tensor:
+    def loss(self, batch: Batch, target: "Agent") -> Tensor:  # (B,)
         with torch.no_grad():
             features = target.encoder(batch.next_obs)
-            next_masses = pick(target.logits(features), target.preference(features).argmax(1)).softmax(-1)
+            next_actions = target.preference(features).argmax(1)
+            next_masses = pick(target.logits(features), next_actions).softmax(-1)
             returns = batch.rewards[:, None] + batch.discounts[:, None] * self.atoms
             target_masses = project(returns, next_masses, self.atoms)
         logits = pick(self.logits(self.encoder(batch.obs)), batch.actions)
-        return -(target_masses * logits.log_softmax(-1)).sum(-1).mean()
+        return -(target_masses * logits.log_softmax(-1)).sum(-1)
 
     # ---- From here on, the three scripts are the same
     def q_values(self, obs: Tensor) -> Tensor:  # (B, A)
         return self.preference(self.encoder(obs))
 
 
-def pick(outputs: Tensor, actions: Tensor) -> Tensor:  # one action's outputs: (B, A, ...), (B,) -> (B, ...)
-    return outputs.take_along_dim(actions.view(-1, *[1] * (outputs.dim() - 1)), 1).squeeze(1)
+class FirstLayer(nn.Conv2d):
+    """8×8 filters of stride 4, on pixels from 0 to 255."""
+
+    def __init__(self, channels: int, zero_sum: bool) -> None:
+        super().__init__(4, channels, 8, stride=4)
+        self.zero_sum = zero_sum
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        weight = self.weight / 255  # dividing the pixels instead would cost a pass over them
+        if self.zero_sum:  # such filters are blind to flat background, which would drown small objects
+            weight = 4 * (weight - weight.mean((1, 2, 3), keepdim=True))  # the gain makes up for the lost signal
+        return nn.functional.conv2d(pixels, weight, self.bias, self.stride)
 
 
 class Encoder(nn.Module):
     """Screens to features: the network of Mnih et al. 2015, or one a twelfth of its size."""
 
-    def __init__(self, kind: str, bf16: bool = False) -> None:
+    bf16 = False  # `train` turns it on
+
+    def __init__(self, args: Args) -> None:
         super().__init__()
-        first, second, third, self.num_features = {"nature": (32, 64, 64, 512), "compact": (16, 32, 16, 160)}[kind]
-        self.compact, self.bf16, self.first = kind == "compact", bf16, nn.Conv2d(4, first, 8, stride=4)
+        compact = args.encoder == "compact"
+        channels = (16, 32, 16) if compact else (32, 64, 64)
+        self.num_features = 160 if compact else 512
+        self.first = FirstLayer(channels[0], zero_sum=compact)  # to 20×20
         self.layers = nn.Sequential(
             nn.ReLU(inplace=True),
-            *(nn.Conv2d(first, second, 4, stride=2), nn.ReLU(inplace=True)),
-            *(nn.Conv2d(second, third, 3), nn.ReLU(inplace=True)),
-            *(nn.Flatten(), nn.Linear(third * 7 * 7, self.num_features)),
+            nn.Conv2d(channels[0], channels[1], 4, stride=2),  # to 9×9
+            nn.ReLU(inplace=True),
+            nn.Conv2d(channels[1], channels[2], 3),  # to 7×7
+            nn.ReLU(inplace=True),
+            nn.Flatten(),
+            nn.Linear(channels[2] * 7 * 7, self.num_features),
         )
-        self.norm = nn.LayerNorm(self.num_features) if self.compact else nn.Identity()
+        self.norm = nn.LayerNorm(self.num_features) if compact else nn.Identity()
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, obs: Tensor) -> Tensor:  # (B, 4, 84, 84) uint8 -> (B, features) float32
         pixels = obs.to(torch.bfloat16 if self.bf16 else torch.float32, memory_format=torch.channels_last)
         with torch.autocast("cuda" if obs.is_cuda else "cpu", torch.bfloat16, self.bf16, cache_enabled=False):
-            weight = self.first.weight / 255  # dividing the pixels instead would cost a pass over them
-            if self.compact:  # filters that sum to zero are blind to flat background, which would drown small objects
-                weight = 4 * (weight - weight.mean((1, 2, 3), keepdim=True))  # the gain makes up for the lost signal
-            features = self.layers(nn.functional.conv2d(pixels, weight, self.first.bias, stride=4))
+            features = self.layers(self.first(pixels))
         return self.norm(features.float()).relu()
 
 
-def has_bf16(device: torch.device) -> bool:  # natively: emulated, it is slower than float32
-    return torch.cuda.is_bf16_supported(False) if device.type == "cuda" else torch.cpu._is_avx512_bf16_supported()
+def make_agent(args: Args, num_actions: int, encoder: Encoder | None = None) -> Agent:
+    """For `train` and for every tool. The toy problems bring an encoder of their own."""
+    if encoder is None:
+        encoder = Encoder(args)
+    return Agent(encoder, encoder.num_features, num_actions, args)
+
+
+def pick(outputs: Tensor, actions: Tensor) -> Tensor:  # one action's outputs: (B, A, ...), (B,) -> (B, ...)
+    return outputs.take_along_dim(actions.view(-1, *[1] * (outputs.dim() - 1)), 1).squeeze(1)
+
+
+@contextmanager
+def inference(network: nn.Module) -> Iterator[None]:
+    """No gradient, and layers such as BatchNorm and dropout in the mode of play."""
+    was_training = network.training
+    network.eval()
+    with torch.no_grad():
+        yield
+    network.train(was_training)
+
+
+def follow(follower: nn.Module, leader: nn.Module, rate: float) -> None:
+    """Move a copy this part of the way to its original, in weights and in buffers."""
+    for old, new in zip(follower.state_dict().values(), leader.state_dict().values(), strict=True):
+        if old.is_floating_point():
+            old.lerp_(new, rate)
+        else:
+            old.copy_(new)
 
 
 def shifted(obs: Tensor, pixels: int) -> Tensor:
     """Move each stack by up to `pixels` along each axis, at random, and repeat its edge. (B, 4, 84, 84) uint8"""
     packed = obs.permute(0, 2, 3, 1).contiguous().view(torch.int32)[..., 0]  # a pixel's 4 bytes as one number: faster
-    crops = nn.functional.pad(packed, [pixels] * 4, "replicate").unfold(1, 84, 1).unfold(2, 84, 1)
+    padded = nn.functional.pad(packed, [pixels] * 4, "replicate")
+    crops = padded.unfold(1, 84, 1).unfold(2, 84, 1)  # (B, tops, lefts, 84, 84)
     top, left = torch.randint(2 * pixels + 1, (2, len(obs)), device=obs.device)
-    return crops[torch.arange(len(obs), device=obs.device), top, left][..., None].view(torch.uint8).permute(0, 3, 1, 2)
+    chosen = crops[torch.arange(len(obs), device=obs.device), top, left]
+    return chosen[..., None].view(torch.uint8).permute(0, 3, 1, 2)
 
 
-def follow(follower: nn.Module, leader: nn.Module, rate: float) -> None:
-    for old, new in zip(follower.parameters(), leader.parameters(), strict=True):
-        old.lerp_(new.detach(), rate)
+# On a GPU the next two functions become CUDA graphs, so they never read a tensor's value in Python.
+def greedy_actions(agent: Agent, obs: Tensor) -> Tensor:  # (E,)
+    with inference(agent):
+        q_values, actions = agent.q_values(obs).max(1)
+    log("q_values", q_values)
+    return actions
 
 
-def make_update(agent: Agent, target: Agent, optimizer: torch.optim.Optimizer) -> Callable[..., Tensor]:
-    def update(*tensors: Tensor) -> Tensor:  # never waits for the GPU, so that it can be captured
-        batch = Batch(*tensors)
-        if pixels := agent.args.screen_shift:
-            batch = batch._replace(obs=shifted(batch.obs, pixels), next_obs=shifted(batch.next_obs, pixels))
-        optimizer.zero_grad()
-        loss = agent.loss(batch, target)
-        loss.backward()
-        if agent.args.max_grad_norm:
-            nn.utils.clip_grad_norm_(agent.parameters(), agent.args.max_grad_norm)
-        optimizer.step()
-        return loss.detach()
-
-    return update
-
-
-def cuda_graphed(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Replay a function as a CUDA graph. Its first three calls are the warm-up, so every call counts once."""
-    graph, stream, calls, static = torch.cuda.CUDAGraph(), torch.cuda.Stream(), 0, list[Tensor]()
-
-    def call(*inputs: Tensor) -> Tensor:
-        nonlocal calls
-        if (calls := calls + 1) <= 3:
-            torch.cuda.synchronize()
-            with torch.cuda.stream(stream):
-                output = function(*inputs)
-            torch.cuda.synchronize()
-            return output
-        if not static:
-            static.extend(x.clone() for x in inputs)
-            with torch.cuda.graph(graph, stream=stream):
-                static.append(function(*static))
-        for captured, x in zip(static[:-1], inputs, strict=True):
-            captured.copy_(x)
-        graph.replay()
-        return static[-1]
-
-    return call
+def backward(agent: Agent, target: Agent, batch: Batch) -> Tensor:
+    """Set the agent's gradient. Returns its loss: a value for each transition, or one for all."""
+    if pixels := agent.args.screen_shift:
+        batch = batch._replace(obs=shifted(batch.obs, pixels), next_obs=shifted(batch.next_obs, pixels))
+    losses = agent.loss(batch, target)
+    agent.zero_grad()
+    losses.mean().backward()
+    if agent.args.max_grad_norm:
+        nn.utils.clip_grad_norm_(agent.parameters(), agent.args.max_grad_norm)
+    log("loss", losses)
+    return losses.detach()
 
 
 def epsilon_at(step: int, args: Args) -> float:
-    progress = min(1.0, step / max(1.0, args.exploration_fraction * args.total_timesteps))
-    return args.start_e + progress * (args.end_e - args.start_e)
+    duration: float = args.exploration_steps
+    if args.exploration_fraction is not None:
+        duration = args.exploration_fraction * args.total_timesteps
+    return args.start_e + min(1, step / max(1, duration)) * (args.end_e - args.start_e)
+
+
+def updates_due(step: int, args: Args) -> int:
+    """All that are made by this step. It counts every environment's steps, so their number changes no rate."""
+    return (min(step, args.total_timesteps) - args.learning_starts) // args.train_frequency
+
+
+def feedback(outcome: atari.Step, args: Args) -> tuple[np.ndarray, np.ndarray]:
+    """The rewards that the agent learns from, and where its returns end."""
+    rewards = np.sign(outcome.rewards) if args.clip_rewards else outcome.rewards
+    terminals = outcome.terminated | (outcome.life_lost & args.terminal_on_life_loss)
+    return rewards, terminals
 
 
 def train(args: Args) -> Path:
     """Train, save and evaluate an agent, or carry on `args.resume`. Returns the run folder."""
-    protocol = atari.resolve(args.env_id, args.max_episode_frames)
-    name = f"{protocol.game}__{args.exp_name}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
-    folder = Path(args.resume or args.run_dir or f"runs/{name}").expanduser()
-    check(args, folder)
-    if (folder / "result.json").exists():
-        print(f"{folder} is already complete")
-        return folder
-
-    device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    gpu, threads = device.type == "cuda", args.threads or min(8, torch.get_num_threads())
-    torch.set_num_threads(threads)
+    args = settings.settle(args, __file__)
+    device = hardware.prepare(args.cuda, args.threads)
     torch.manual_seed(args.seed)
     rng = np.random.default_rng(args.seed)
-    replay = ReplayBuffer(args.buffer_size, args.num_envs, args.n_step, args.gamma, device, args.total_timesteps)
-    num_actions, encoder = len(atari.action_names(protocol)), Encoder(args.encoder, args.bf16 and has_bf16(device))
-    agent = Agent(encoder, encoder.num_features, num_actions, args).to(device)
-    target, average = (copy.deepcopy(agent).requires_grad_(False) for _ in range(2))
-    networks = {"agent": agent, "target": target, "average": average}
-    optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=args.adam_eps, fused=True, capturable=gpu)
-    in_encoder, total = (sum(p.numel() for p in module.parameters()) for module in (encoder, agent))
-    parameters = {"encoder": in_encoder, "head": total - in_encoder, "total": total}
-    replay.check_disk(folder / "checkpoint", other_bytes=20 * total)
-    about: dict[str, Any] = {"format": FORMAT, "script": SCRIPT.name, "args": asdict(args)}
-    about |= {"protocol": asdict(protocol), "num_actions": num_actions, "parameters": parameters}
 
-    with open_run(folder, about | provenance(gpu, encoder.bf16)) as (cleanup, stop):
-        step, updates, seconds, games = 0, 0, 0.0, list[dict[str, Any]]()
-        about["id"] = json.loads((folder / "config.json").read_bytes())["id"]
-        if saved := replay.load(folder / "checkpoint", about["id"]):
-            step, updates, seconds, games = (saved[key] for key in ("step", "updates", "seconds", "games"))
-            for part, network in networks.items():
-                network.load_state_dict(saved[part])
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["optimizer"]})
-            rng.bit_generator.state = saved["numpy_rng"]
-            torch.set_rng_state(saved["torch_rng"])
-            torch.cuda.set_rng_state_all(saved["cuda_rng"] if gpu else [])
-        replace_file(folder / "metrics.jsonl", "".join(json.dumps(game) + "\n" for game in games).encode())
-        metrics = cleanup.enter_context((folder / "metrics.jsonl").open("a", buffering=1))
-        if args.track:
-            import wandb
+    num_actions = len(atari.action_names(atari.protocol_for(args)))
+    agent = make_agent(args, num_actions).to(device)
+    agent.encoder.bf16 = args.bf16 and hardware.has_bf16(device)  # type: ignore[assignment]
+    if args.init_from:
+        models.start_from(agent, args)
+    target = copy.deepcopy(agent).requires_grad_(False).eval()
+    average = copy.deepcopy(target)  # the saved model: one snapshot's greedy policy is much noisier
+    optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=args.adam_eps, fused=True)
+    replay = ReplayBuffer(
+        args.buffer_size, args.num_envs, args.n_step, args.gamma, device, args.total_timesteps, args.gpu_replay
+    )
+    act = graphed(partial(greedy_actions, agent), device, args.cuda_graphs)
+    learn = graphed(partial(backward, agent, target), device, args.cuda_graphs)
+    averaged_updates = max(1, args.average_steps // args.train_frequency)
 
-            run = {"name": folder.name, "id": about["id"], "config": asdict(args), "sync_tensorboard": True}
-            cleanup.enter_context(wandb.init(args.wandb_entity, args.wandb_project_name, resume="allow", **run))
-        if any(folder.glob("events.*")):  # TensorBoard orders files by the second in their names: take a new one
-            time.sleep(1.01 - time.time() % 1)
-        writer = cleanup.enter_context(SummaryWriter(folder, purge_step=step + 1))  # hides what a kill took back
-        print(f"{protocol}\nparameters: {', '.join(f'{part} {count:,}' for part, count in parameters.items())}")
-        print(f"training on {device} from step {step:,} in {folder}", flush=True)
-        bar = cleanup.enter_context(tqdm(total=args.total_timesteps, initial=step, unit="step", disable=None))
-
-        greedy: Callable[..., Tensor] = torch.no_grad()(lambda obs: agent.q_values(obs).argmax(1))
-        update = make_update(agent, target, optimizer)
-        act, update = (cuda_graphed(f) if gpu and args.cuda_graphs else f for f in (greedy, update))
-        envs = atari.Atari(protocol, atari.game_seeds((args.seed, 0, step), args.num_envs), threads)
-        replay.start(envs.obs)
-        losses, logged = torch.zeros((), device=device), updates  # their sum since the last log
-        last_update = (args.total_timesteps - args.learning_starts) // args.train_frequency
-        unaveraged = max(0, last_update - max(1, args.average_steps // args.train_frequency))
-        origin, saved_at, shown_at, recent = time.monotonic() - seconds, seconds, seconds, ""
-
-        while step < args.total_timesteps:
+    # Whatever is named here survives a kill. Add your own.
+    state = {
+        "agent": agent,
+        "target": target,
+        "average": average,
+        "optimizer": optimizer,
+        "replay": replay,
+        "rng": rng,
+    }
+    with Monitor(args, state, feedback, __file__) as run:
+        replay.start(run.obs)
+        for step in run.steps():
             # Act. The emulator then runs on its own threads while the network learns.
-            epsilon = epsilon_at(step, args)
-            actions, exploit = rng.integers(num_actions, size=args.num_envs), rng.random(args.num_envs) >= epsilon
+            run.epsilon = epsilon_at(step, args)
+            actions = rng.integers(num_actions, size=args.num_envs)
+            exploit = rng.random(args.num_envs) >= run.epsilon
             if exploit.any():
-                actions = np.where(exploit, act(move(envs.obs, device)).cpu().numpy(), actions)
-            envs.send(actions)
-            step += args.num_envs
+                actions = np.where(exploit, act(replay.newest_obs()).cpu().numpy(), actions)
+            run.send(actions)
 
-            # Update. Both rates are counted in steps, so neither depends on the number of environments.
-            while (updates + 1) * args.train_frequency <= min(step, args.total_timesteps) - args.learning_starts:
+            # Learn.
+            while run.updates < updates_due(run.step, args):
                 batch = replay.sample(args.batch_size, rng)
-                losses += update(*batch)
-                updates += 1
-                if updates * args.train_frequency % args.target_network_frequency < args.train_frequency:
+                learn(batch)
+                optimizer.step()
+                run.updates += 1
+                if run.updates * args.train_frequency % args.target_network_frequency < args.train_frequency:
                     follow(target, agent, args.tau)
-                if updates > unaveraged:  # a running mean: one snapshot's greedy policy is much noisier
-                    follow(average, agent, 1 / (updates - unaveraged))
+                unaveraged = max(0, updates_due(run.next_evaluation, args) - averaged_updates)
+                if run.updates > unaveraged:
+                    follow(average, agent, 1 / (run.updates - unaveraged))
 
-            # Store.
-            outcome = envs.recv()
-            terminals = outcome.terminated | (outcome.life_lost & args.terminal_on_life_loss)
-            replay.add(actions, outcome.rewards, terminals, outcome.frames)
-            replay.start(envs.obs, where=outcome.game_over)
-
-            # Log.
-            seconds, finished, stopping = time.monotonic() - origin, step >= args.total_timesteps, bool(stop)
-            for env, score, length, truncated in outcome.games:
-                at = step - args.num_envs + env + 1
-                when = {"step": at, "frames": at * atari.FRAME_SKIP, "seconds": round(seconds, 2)}
-                games.append(when | {"return": score, "length": length, "truncated": truncated})
-                metrics.write(json.dumps(games[-1]) + "\n")
-                writer.add_scalar("charts/episodic_return", score, at)
-                writer.add_scalar("charts/episodic_length", length, at)
-                bar.postfix = recent = f"score {np.mean([game['return'] for game in games[-20:]]):,.1f}"
-            saving = finished or stopping or seconds - saved_at >= args.checkpoint_seconds
-            if updates - logged >= (1 if saving else 100):
-                if not (losses.isfinite() and all(p.isfinite().all() for p in agent.parameters())):
-                    raise InputError(f"the loss stopped being finite by step {step:,}: try a lower --learning-rate")
-                with torch.no_grad():
-                    writer.add_scalar("losses/q_values", pick(agent.q_values(batch.obs), batch.actions).mean(), step)
-                writer.add_scalar("losses/loss", losses / (updates - logged), step)
-                writer.add_scalar("charts/epsilon", epsilon, step)
-                writer.add_scalar("charts/SPS", step / seconds, step)
-                losses, logged = torch.zeros_like(losses), updates
-            bar.update(args.num_envs)
-            if bar.disable and (finished or seconds - shown_at >= 30):  # not a terminal: plain lines
-                print(tqdm.format_meter(step, bar.total, seconds, 0, unit="step", postfix=recent), flush=True)
-                shown_at = seconds
-
-            # Save.
-            if saving:
-                writer.flush()
-                if finished:
-                    replay.clear()
-                state = {"step": step, "updates": updates, "seconds": seconds, "games": games}
-                state |= {part: network.state_dict() for part, network in networks.items()}
-                state |= {"optimizer": optimizer.state_dict()["state"], "numpy_rng": rng.bit_generator.state}
-                state |= {"torch_rng": torch.get_rng_state(), "cuda_rng": [torch.cuda.get_rng_state()] if gpu else []}
-                replay.save(folder / "checkpoint", about["id"], about | state)
-                saved_at = time.monotonic() - origin
-            if stopping:
-                raise KeyboardInterrupt
-
-        bar.close()
-        agent.load_state_dict(average.state_dict())
-        save_tensors(folder / "model.pt", about | {"weights": {k: v.cpu() for k, v in agent.state_dict().items()}})
-        encoder.bf16 = False  # score the model as it will be loaded: rounding can flip a close choice of action
-        played = evaluate(agent, protocol, folder, stop)
-        for episode, game in enumerate(played):
-            writer.add_scalar("eval/episodic_return", game.score, step + 1 + episode)
-        writer.flush()
-        late = [game["return"] for game in games if game["step"] > 0.9 * step]
-        result = {"game": protocol.game, "seed": args.seed, "steps": step, "frames": step * atari.FRAME_SKIP}
-        result |= {"updates": updates, "wall_seconds": seconds, "steps_per_second": step / seconds}
-        result |= {"parameters": parameters, "train_return": sum(late) / len(late) if late else None}
-        result |= {"eval_returns": [g.score for g in played], "eval_capped": [g.truncated for g in played]}
-        result |= {"eval_truncated": sum(game.truncated for game in played)}
-        replace_file(folder / "result.json", json.dumps(result, indent=2).encode())
-    return folder
-
-
-@torch.no_grad()
-def evaluate(agent: Agent, protocol: atari.Protocol, folder: Path, stop: list[int]) -> list[atari.Playthrough]:
-    def policy(obs: np.ndarray) -> np.ndarray:
-        if stop:
-            raise KeyboardInterrupt
-        return agent.q_values(move(obs, next(agent.parameters()).device)).argmax(1).cpu().numpy()
-
-    args = agent.args
-    if played := atari.play(policy, protocol, args.eval_episodes, args.seed, args.eval_epsilon):
-        mean, capped = np.mean([game.score for game in played]), sum(game.truncated for game in played)
-        print(f"evaluation: mean score {mean:,.1f} over {len(played)} games, of which {capped} hit the frame cap")
-    if args.capture_video:
-        atari.write_video(folder / "video.mp4", atari.screens(protocol, played[0]))
-    return played
-
-
-def check_ranges(args: Args) -> None:
-    for field in fields(args):
-        for allowed, holds in getattr(field.type, "__metadata__", ()):
-            if not holds(value := getattr(args, field.name)):
-                raise InputError(f"--{field.name.replace('_', '-')} must be {allowed}, not {value}")
-
-
-def check(args: Args, folder: Path) -> None:
-    """Refuse what cannot work, before anything is written."""
-    check_ranges(args)
-    for broken, message in (
-        (args.learning_starts < args.num_envs, "--learning-starts must be at least --num-envs"),
-        (set(args.exp_name) & set("/\\"), "--exp-name cannot hold a slash: choose the folder with --run-dir"),
-        (args.resume and args.run_dir, "--resume names the run folder: leave out --run-dir"),
-        (args.track and not util.find_spec("wandb"), "--track needs Weights & Biases: pip install wandb"),
-        (args.capture_video and not args.eval_episodes, "--capture-video needs --eval-episodes 1 or more"),
-        (not args.resume and any(folder.glob("[!.]*")), f"{folder} is not empty: use another --run-dir, or --resume"),
-    ):
-        if broken:
-            raise InputError(message)
-    if args.capture_video:
-        atari.check_video_encoder()
-    for name, value in asdict(saved_args(args.resume)).items() if args.resume else ():
-        same = atari.resolve(args.env_id) == atari.resolve(value) if name == "env_id" else getattr(args, name) == value
-        if not same and name not in FREE_ON_RESUME and not name.startswith("wandb"):
-            raise InputError(f"--{name.replace('_', '-')} would change the experiment: this run has {value}")
-
-
-def saved_args(folder: str) -> Args:
-    path = Path(folder).expanduser() / "config.json"
-    try:
-        config = json.loads(path.read_bytes())
-        if config["format"] > FORMAT:
-            raise InputError(f"{path} has format {config['format']}, newer than this script's {FORMAT}")
-        if config["script"] != SCRIPT.name:
-            raise InputError(f"{folder} is a run of {config['script']}, not of {SCRIPT.name}")
-        return replace(Args(**config["args"]), run_dir=None, resume=folder)
-    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is missing or damaged") from error
-
-
-def provenance(gpu: bool, bf16: bool) -> dict[str, Any]:
-    git = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
-    commit = shutil.which("git") and subprocess.run(git, cwd=SCRIPT.parent, capture_output=True, text=True).stdout
-    versions = {package: metadata.version(package) for package in ("torch", "numpy", "ale-py", "gymnasium")}
-    hardware = {"system": platform.platform(), "cpu": torch.cpu.get_capabilities().get("cpu_name"), "bf16": bf16}
-    hardware |= {"threads": torch.get_num_threads(), "gpu": torch.cuda.get_device_name() if gpu else None}
-    code = {"commit": (commit or "").strip() or None, "versions": {"python": platform.python_version()} | versions}
-    return {"id": os.urandom(8).hex(), **code, "hardware": hardware}
-
-
-@contextmanager
-def open_run(folder: Path, config: dict[str, Any]) -> Iterator[tuple[ExitStack, list[int]]]:
-    """Hold the run folder. Ctrl-C and SIGTERM only join the `stop` list, so that the loop can save first."""
-    with ExitStack() as cleanup:
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            cleanup.enter_context(filelock.FileLock(folder / ".lock", blocking=False))
-        except filelock.Timeout:
-            raise InputError(f"another process is training in {folder}") from None
-        stop: list[int] = []
-        for number in signal.SIGINT, signal.SIGTERM:
-            cleanup.callback(signal.signal, number, signal.signal(number, lambda number, _: stop.append(number)))
-        if not config["args"]["resume"]:
-            replace_file(folder / "config.json", json.dumps(config, indent=2).encode())
-        if (source := SCRIPT.read_bytes()) not in [path.read_bytes() for path in folder.glob("*.py")]:
-            edited = (folder / "checkpoint" / "state.pt").exists()  # other code trained a part: keep both versions
-            replace_file(folder / (f"{SCRIPT.stem}.{int(time.time())}.py" if edited else SCRIPT.name), source)
-        try:
-            yield cleanup, stop
-        except (KeyboardInterrupt, OSError):
-            command = ["python"] * sys.argv[0].endswith(".py") + [sys.argv[0], "--resume", str(folder)]
-            print(f"\nstopped; to carry on: {shlex.join(command)}", flush=True)
-            raise
+            # Store. The monitor logs the games that end, and saves when it is time.
+            outcome = run.recv()
+            rewards, terminals = feedback(outcome, args)
+            replay.add(actions, rewards, terminals, outcome.frames)
+            replay.start(run.obs, where=outcome.game_over)
+    return run.path
 
 
 def main() -> None:
-    torch.set_flush_denormal(True)  # Adam's averages for idle units decay into numbers that a CPU is slow on
-    if platform.libc_ver()[0] == "glibc":  # keep freed blocks: fresh pages for every batch are slow
-        for option in -1, -3:  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD
-            ctypes.CDLL(None).mallopt(option, 1 << 28)
-    try:
-        args = tyro.cli(Args)
-        train(tyro.cli(Args, default=saved_args(args.resume)) if args.resume else args)
-    except (InputError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    command.main(train, Args, __file__)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 import importlib
 import os
+import shutil
+import sys
 
 import pytest
 import torch
-from helpers import SCRIPTS, tiny
+from helpers import SCRIPTS, stop_at, tiny
 from hypothesis import settings
 
 os.environ["OMP_NUM_THREADS"] = "1"  # for the commands that tests start
@@ -33,3 +35,23 @@ def run(script, tmp_path_factory):
 def c51_run(tmp_path_factory):
     script = importlib.import_module("c51_atari")
     return script.train(tiny(script, tmp_path_factory.mktemp("runs") / "a run"))
+
+
+@pytest.fixture(scope="session")
+def stopped_once(tmp_path_factory):
+    script, folder = importlib.import_module("c51_atari"), tmp_path_factory.mktemp("stopped")
+    stop_at(220, script, tiny(script, folder))
+    return folder
+
+
+@pytest.fixture
+def stopped(stopped_once, tmp_path):
+    """A run of C51 stopped at step 220 of 400, and moved to a path with spaces."""
+    return shutil.copytree(stopped_once, tmp_path / "moved to here")
+
+
+@pytest.fixture(autouse=True)
+def own_streams(monkeypatch):
+    """Commands wrap these for the rest of their process."""
+    monkeypatch.setattr(sys, "stdout", sys.stdout)
+    monkeypatch.setattr(sys, "stderr", sys.stderr)

@@ -1,3 +1,4 @@
+import ale_py
 import gymnasium
 import numpy as np
 import pytest
@@ -69,7 +70,7 @@ def test_any_text_is_a_game_or_a_one_line_refusal(text):
 
 
 def test_a_whole_game_matches_the_wrappers_of_stable_baselines3():
-    """Screens, lives, the end, and the score: raw and over all lives, while the rewards are clipped."""
+    """Screens, lives, the end, and the score over all lives."""
     ours, rng = Atari(Protocol("Qbert", sticky_actions=0), np.array([0])), np.random.default_rng(0)
     theirs = WarpFrame(MaxAndSkipEnv(gymnasium.make("QbertNoFrameskip-v4"), 4))
     theirs.reset(seed=0)
@@ -78,7 +79,7 @@ def test_a_whole_game_matches_the_wrappers_of_stable_baselines3():
         action = int(rng.integers(6))
         frame, reward, over, _, info = theirs.step(action)
         outcome = step(ours, action)
-        assert (outcome.rewards[0], outcome.terminated[0]) == (np.sign(reward), over)
+        assert (outcome.rewards[0], outcome.terminated[0]) == (reward, over)
         assert outcome.life_lost[0] == (info["lives"] < lives and not over)
         if not over:  # their last screen is stale when a game ends inside the skip
             assert (np.abs(outcome.frames[0].astype(int) - frame[..., 0]) > 1).mean() < 0.005
@@ -151,3 +152,33 @@ def test_calls_that_would_hang_the_emulator_raise():
         envs.send(np.array([0]))
     with pytest.raises(InputError):
         Atari(Protocol("Qbert"), np.array([], dtype=int))
+
+
+def test_a_score_that_passes_a_million_goes_on(monkeypatch):
+    console = ale_py.ALEInterface()
+    console.loadROM(ale_py.roms.get_rom_path("asterix"))
+    paid = []
+    for digits in (0x99, 0x99, 0x50), (0, 0, 0):  # its counter, at 999,950 and after 50 more points
+        for address, pair in zip((0xDE, 0xDF, 0xE0), digits, strict=True):
+            console.setRAM(address - 0x80, pair)
+        paid.append(console.act(0))
+    assert paid == [999_950, -999_950]
+
+    envs = Atari(Protocol("Asterix", max_frames=8), np.array([0]))  # the vector emulator's memory cannot be set
+    recv = envs.env.recv
+    monkeypatch.setattr(envs.env, "recv", lambda: ((real := recv())[0], np.int32([paid.pop(0)]), *real[2:]))
+    _, last = step(envs, 0), step(envs, 0)
+    assert last.rewards[0] == 50 and last.games[0].score == 1_000_000
+
+
+def test_true_losses_are_no_rollover():
+    rewards = np.int32([-99_990, -10_000, -1, 0, 7, -9_999_900])
+    assert atari.without_rollover(rewards).tolist() == [10, -10_000, -1, 0, 7, 100]
+
+
+def test_a_game_keeps_evenly_spaced_states():
+    seen = []
+    protocol = Protocol("Phoenix", max_frames=400)
+    (game,) = atari.play(lambda obs: seen.append(obs[0]) or np.array([1]), protocol, 1, seed=0, epsilon=0.5, keep=10)
+    assert list(game.seen) == list(range(0, 100, 16)) and all((obs == seen[t]).all() for t, obs in game.seen.items())
+    assert game.outcomes.rewards.sum() == game.score

@@ -1,6 +1,7 @@
 from helpers import read_json, tool
 
-from tools import bench, contenders, scripts
+from tools import bench
+from tools.lib import contenders, scripts
 
 
 def test_ratios_are_taken_within_a_turn():

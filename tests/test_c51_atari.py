@@ -35,5 +35,5 @@ def test_parameter_counts(actions, total):
 def test_an_underflowing_probability_still_gets_its_gradient():
     agent, batch = make_agent(c51_atari, 1), random_batch(1, 1)
     agent.head.bias.data[25] = -1000
-    agent.loss(batch._replace(rewards=torch.zeros(1), discounts=torch.zeros(1)), copy.deepcopy(agent)).backward()
+    agent.loss(batch._replace(rewards=torch.zeros(1), discounts=torch.zeros(1)), copy.deepcopy(agent)).mean().backward()
     assert agent.head.bias.grad[25] == pytest.approx(-1, abs=1e-4)

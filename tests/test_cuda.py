@@ -1,27 +1,45 @@
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from helpers import make_agent, python, random_batch, read_json, tiny
-from test_resume import resume, stop_at
+from helpers import make_agent, python, random_batch, read_json, resume, stop_at, tiny
 
+from utils.graphs import graphed
 from utils.replay import ReplayBuffer
 
 pytestmark = pytest.mark.cuda
 CUDA = torch.device("cuda")
 
 
-def test_the_captured_update_is_the_eager_one(script):
-    first, batches, results = make_agent(script).to(CUDA), [random_batch(device=CUDA) for _ in range(8)], []
-    for wrap in script.cuda_graphed, lambda function: function:
-        agent = copy.deepcopy(first)
-        optimizer = torch.optim.Adam(agent.parameters(), 1e-4, eps=1e-4, fused=True, capturable=True)
-        update, losses = wrap(script.make_update(agent, copy.deepcopy(first), optimizer)), []
+@pytest.mark.parametrize("bf16", [False, True])
+def test_captured_acting_and_learning_are_the_eager_ones(script, bf16):
+    """With a target that moves and a learning rate that falls."""
+    first, batches = make_agent(script, bf16=bf16).to(CUDA), [random_batch(device=CUDA) for _ in range(8)]
+    results = []
+    for capture in True, False:
+        agent, target = copy.deepcopy(first), copy.deepcopy(first).eval()
+        optimizer = torch.optim.Adam(agent.parameters(), 1e-4, eps=1e-4, fused=True)
+        act = graphed(partial(script.greedy_actions, agent), CUDA, capture)
+        learn = graphed(partial(script.backward, agent, target), CUDA, capture)
         torch.manual_seed(1)
-        losses = [update(*batch).item() for batch in batches]
-        results.append((losses, agent.state_dict()))
-    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+        seen = []
+        for batch in batches:
+            assert torch.equal(act(batch.obs), script.greedy_actions(agent, batch.obs))
+            seen.append(learn(batch).mean().item())
+            optimizer.step()
+            optimizer.param_groups[0]["lr"] /= 2
+            script.follow(target, agent, 0.5)
+        results.append((seen, agent.state_dict()))
+    torch.testing.assert_close(*results, rtol=0.02 if bf16 else 1e-3, atol=1e-4)
+
+
+def test_a_replay_above_2_to_the_31_bytes_gives_its_last_screens():
+    buffer = ReplayBuffer(320_000, 1, 1, 0.9, CUDA)
+    buffer.count = buffer.first = 319_990
+    buffer.start(np.full((1, 4, 84, 84), 7, np.uint8))
+    assert buffer.frames.is_cuda and buffer.newest_obs()[0, :, 0, 0].tolist() == [0, 0, 0, 7]
 
 
 def test_the_replay_gives_the_same_batches_wherever_it_lives(monkeypatch):

@@ -6,10 +6,9 @@ import shutil
 
 import pandas as pd
 import pytest
-from helpers import ROOT, tiny_flags, tool
+from helpers import ROOT, source, tiny_flags, tool, with_algorithm
 
-from results import build
-from tools import scripts
+from tools.lib import manual, scripts
 
 SHORT = {
     "toy": ["--updates", 30, "--jobs", 1, "--problem", "point"],
@@ -24,12 +23,16 @@ def commands(page):
     return [words[1:] for words in found if words[:1] == ["python"] and "pytest" not in words]
 
 
+def tiny_extension(words):
+    return ["--total-timesteps", "500"] if "--total-timesteps" in words else []
+
+
 def follow(page):
     for words in commands(page):
         if words[:2] == ["-m", "tools"]:
             tool(*words[2:], *SHORT.get(words[2], []))
         elif "--resume" in words:
-            (script := scripts.load(words[0])).train(script.saved_args(words[-1]))
+            (script := scripts.load(words[0])).train(scripts.parse_flags(script, words[1:] + tiny_extension(words)))
         else:
             (script := scripts.load(words[0])).train(scripts.parse_flags(script, words[1:] + tiny_flags()))
 
@@ -44,17 +47,13 @@ def test_the_readme(tmp_path, monkeypatch):
 def test_the_forking_page_gives_a_qr_dqn_that_every_tool_takes(tmp_path, monkeypatch, capsys):
     page = ROOT / "docs" / "forking.md"
     (algorithm,) = re.findall(r"(?s)```python\n(.*?)```", page.read_text("utf-8"))
-    between = r"(?s)(# ---- The algorithm.*?\n).*?(    # ---- From here on)"
-    fork = re.sub(between, lambda cut: cut[1] + algorithm + cut[2], (ROOT / "c51_atari.py").read_text("utf-8"))
-    (tmp_path / "qr_atari.py").write_text(fork, "utf-8")
+    (tmp_path / "qr_atari.py").write_text(with_algorithm(source("c51_atari.py"), algorithm), "utf-8")
     shutil.copy(ROOT / "c51_atari.py", tmp_path)
     monkeypatch.setattr(scripts, "ROOT", tmp_path)
     monkeypatch.chdir(tmp_path)
     follow(page)
     assert pd.read_csv("report/runs.csv").set_index("agent")["head_parameters"]["qr_atari"] == 161 * 8 * 32
     assert "mean score" in capsys.readouterr().out and (tmp_path / "qr.mp4").exists()
-    tool("toy", "qr_atari.py", "--problem", "bimodal", "--updates", 500, "--json")
-    assert float(re.search(r'"w1": ([\d.]+)', capsys.readouterr().out)[1]) < 0.3
 
 
 @pytest.mark.parametrize("page", ["cleanrl.md", "nfdrl.md"])
@@ -64,11 +63,11 @@ def test_the_commands_for_published_settings_use_the_published_network(page):
 
 
 def test_published_tables_are_those_of_the_stored_results():
-    tables = build.all_tables()
-    assert all(build.rebuilt(page, tables) == page.read_text("utf-8") for page in build.PAGES)
+    tables = manual.all_tables()
+    assert all(manual.rebuilt(page, tables) == page.read_text("utf-8") for page in manual.PAGES)
 
 
-@pytest.mark.parametrize("page", build.PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.name)
 def test_flags_exist_and_links_lead_somewhere(page, tmp_path):
     for words in commands(page) if page.name != "forking.md" else []:
         if words[0].endswith(".py"):

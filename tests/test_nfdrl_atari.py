@@ -144,6 +144,6 @@ def test_resolution_costs_no_parameters(shift, outputs):
 
 def test_the_flow_loss_alone_trains_the_encoder_and_the_whole_head():
     agent = make_agent(nfdrl_atari, mean_weight=0)
-    agent.loss(random_batch(), copy.deepcopy(agent)).backward()
+    agent.loss(random_batch(), copy.deepcopy(agent)).mean().backward()
     assert agent.encoder.first.weight.grad.abs().sum() > 0
     assert agent.head.bias.grad.view(6, 14).abs().sum(0).min() > 0  # every output, the mean too

@@ -1,8 +1,8 @@
 import json
 
-from helpers import tool
+from helpers import figures_drawn, lines_in, tool
 
-from results import study
+from tools.lib import manual, summary
 
 
 def test_counts_are_those_worked_by_hand(capsys):
@@ -22,7 +22,7 @@ def test_counts_are_those_worked_by_hand(capsys):
 
 def test_the_default_agents_are_those_of_the_study(capsys):
     tool("params", "--json")
-    published = study.read(study.RESULTS / "atari5.csv").query("encoder == 'compact' and game == 'Phoenix'")
+    published = summary.read(manual.RESULTS / "atari5.csv").query("encoder == 'compact' and game == 'Phoenix'")
     sizes = {(row["script"].removesuffix("_atari.py"), row["total"]) for row in json.loads(capsys.readouterr().out)}
     assert sizes == set(zip(published["agent"], published["parameters"], strict=True))
 
@@ -35,5 +35,8 @@ def test_a_scripts_flag_may_stand_anywhere(capsys):
 
 def test_flags_reach_the_script_and_a_figure_is_drawn(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    drawn = figures_drawn(monkeypatch)
     tool("params", "c51_atari.py --n-atoms 14", "nfdrl-atari", "--env-id", "q*bert")
-    assert capsys.readouterr().out.count("156,404") == 2 and (tmp_path / "params.png").stat().st_size > 5000
+    assert capsys.readouterr().out.count("156,404") == 2
+    c51, nfdrl = lines_in(drawn["params.png"].axes[0]).values()
+    assert c51 == [[atoms, 161 * 6 * atoms] for atoms, _ in c51] and {size for _, size in nfdrl} == {161 * 6 * 14}

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 from stable_baselines3.common import buffers
 
-from utils import InputError, atari, replay
+from utils import InputError, atari, hardware, replay
 from utils.replay import ReplayBuffer
 
 CPU, GAMMA = torch.device("cpu"), 0.9
@@ -76,9 +76,8 @@ def test_the_ring_holds_what_plain_lists_do_through_saves_and_loads(num_envs, n_
     with tempfile.TemporaryDirectory() as folder:
 
         def reopen(old):
-            old.save(Path(folder), "id", {"note": old.count})
             new = ReplayBuffer(size, num_envs, n_step, GAMMA, CPU)
-            assert new.load(Path(folder), "id") == {"note": old.count}
+            new.load(Path(folder), old.save(Path(folder), "replay"))
             return new
 
         buffer, games, end = feed(ReplayBuffer(size, num_envs, n_step, GAMMA, CPU), num_envs, events, reopen)
@@ -113,6 +112,7 @@ def play_into(buffer, protocol, num_envs, steps):
         buffer.add(actions, outcome.rewards, outcome.terminated, outcome.frames)
         ids = buffer.newest.copy()
         buffer.start(envs.obs, outcome.game_over)
+        assert np.array_equal(buffer.newest_obs(), envs.obs)
         next_obs = envs.info["final_obs"] if outcome.game_over.all() else envs.obs
         yield obs, actions, outcome, next_obs, ids
 
@@ -146,30 +146,17 @@ def test_real_play_matches_the_buffers_of_stable_baselines3(n_step):
 
 
 def test_a_million_transitions_take_under_7_2_gigabytes(monkeypatch):
-    monkeypatch.setattr(replay, "free_memory", lambda: 10**11)
+    monkeypatch.setattr(hardware, "free_memory", lambda: 10**11)
     buffer = ReplayBuffer(1_000_000, 16, 3, GAMMA, torch.device("cpu"))  # its pages are never touched
     assert buffer.frames.nbytes + buffer.slots.nbytes <= 7.2e9
 
 
 def test_a_replay_too_large_names_a_size_that_fits(monkeypatch):
-    monkeypatch.setattr(replay, "free_memory", lambda: 2 * 10**9)
+    monkeypatch.setattr(hardware, "free_memory", lambda: 2 * 10**9)
     with pytest.raises(InputError, match="--buffer-size") as refusal:
         ReplayBuffer(1_000_000, 16, 3, GAMMA, CPU)
     size = int(re.search(r"--buffer-size (\d+)", str(refusal.value))[1])
     assert ReplayBuffer(size, 16, 3, GAMMA, CPU).size > 100_000
-
-
-@pytest.mark.parametrize(
-    ("line", "file"),
-    [("0::/job/step", "job/memory.max"), ("0::/", "memory.max"), ("4:memory:/job", "memory/job/memory.limit_in_bytes")],
-)
-def test_a_container_limit_counts(tmp_path, line, file):
-    (tmp_path / "membership").write_text(line + "\n")
-    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
-    (tmp_path / file).write_text("max\n")
-    assert replay.free_memory(tmp_path, tmp_path / "membership") > 10**6
-    (tmp_path / file).write_text("1000000\n")
-    assert replay.free_memory(tmp_path, tmp_path / "membership") < 10**6
 
 
 def test_a_save_writes_only_new_screens_and_drops_overwritten_ones(tmp_path):
@@ -177,7 +164,28 @@ def test_a_save_writes_only_new_screens_and_drops_overwritten_ones(tmp_path):
     on_disk = []
     for _ in range(4):
         feed(buffer, 1, ["go"] * 19)
-        buffer.save(tmp_path, "id", {})
-        on_disk.append({path.name: path.stat().st_mtime_ns for path in tmp_path.glob("frames-*")})
+        chunks = buffer.save(tmp_path, "a")["chunks"]
+        on_disk.append({file: (tmp_path / file).stat().st_mtime_ns for _, _, file in chunks})
     assert on_disk[0].items() < on_disk[1].items()
-    assert sorted(on_disk[3]) == ["frames-0000000040-0000000060.npz", "frames-0000000060-0000000080.npz"]
+    assert sorted(on_disk[3]) == ["frames-a-0000000040-0000000060.zst", "frames-a-0000000060-0000000080.zst"]
+
+
+def test_a_larger_ring_takes_over_one_that_has_wrapped(tmp_path):
+    small, _, _ = feed(ReplayBuffer(32, 2, 3, GAMMA, CPU), 2, ["go"] * 90)
+    large, again = ReplayBuffer(200, 2, 3, GAMMA, CPU), ReplayBuffer(200, 2, 3, GAMMA, CPU)
+    large.load(tmp_path, small.save(tmp_path, "replay"))
+    again.load(tmp_path, large.save(tmp_path, "replay"))
+    assert rows(everything(again)) == rows(everything(small)) != {}
+
+
+def test_a_batch_says_which_transitions_it_holds():
+    buffer, _, _ = feed(ReplayBuffer(40, 2, 3, GAMMA, CPU), 2, ["go"] * 70)
+    batch = buffer.sample(30, np.random.default_rng(0))
+    assert [stack[-1] - 1 for stack in numbers(batch.obs)] == batch.ids.tolist()  # screens are numbered from 1
+
+
+@given(st.integers(1, 5))
+def test_channels_last_changes_the_layout_alone(size):
+    obs = torch.randint(256, (size, 4, 84, 84), dtype=torch.uint8)
+    laid_out = replay.channels_last(obs)
+    assert torch.equal(laid_out, obs) and laid_out.is_contiguous(memory_format=torch.channels_last)

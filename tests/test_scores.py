@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from tools import scores
+from tools.lib import scores
 from utils import atari
 
 seed_scores = st.lists(st.integers(0, 9), min_size=1, max_size=5).map(np.array)
@@ -55,3 +55,15 @@ def test_one_seed_gives_no_interval():
 
 def test_the_interval_of_a_mean_is_the_textbook_one():
     assert scores.mean_interval([1, 2, 3]) == pytest.approx(4.303 / 3**0.5, rel=1e-3)
+
+
+@given(st.lists(seed_scores, min_size=1, max_size=4))
+def test_uneven_seeds_give_the_trimmed_mean_of_seeds_repeated_to_even_counts(games):
+    evened = np.concatenate([seeds.repeat(np.lcm.reduce([len(x) for x in games]) // len(seeds)) for seeds in games])
+    assert scores.iqm(games) == pytest.approx(stats.trim_mean(evened, 0.25))
+
+
+def test_many_uneven_seeds_need_no_repeating():
+    games = [np.linspace(0, 1, seeds) for seeds in (30, 29, 28, 27, 31, 23, 19)]
+    point, low, high = scores.estimate(scores.iqm, games)
+    assert low < point == pytest.approx(0.5) and high > 0.5

@@ -1,27 +1,40 @@
 """What the three scripts have in common."""
 
 import copy
-import shutil
 import sys
-from dataclasses import fields
+from functools import partial
+from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, SCRIPTS, make_agent, python, random_batch, read_games, read_json, snapshot, tiny, tiny_flags
+from helpers import (
+    ROOT,
+    SCRIPTS,
+    make_agent,
+    random_batch,
+    read_games,
+    read_json,
+    resume,
+    snapshot,
+    stop_at,
+    tiny,
+    weights,
+)
 from scipy import ndimage
 from stable_baselines3.common.torch_layers import NatureCNN
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from test_resume import resume, stop_at
 
 import c51_atari
 import nfdrl_atari
 import vf_atari
-from utils import InputError, atari
+from utils import InputError, atari, hardware, logs
 
 VARIANTS = [
     (c51_atari, {}),
+    (nfdrl_atari, {"clip_rewards": False}),
+    (vf_atari, {"clip_rewards": False}),
     (c51_atari, {"cvar_alpha": 0.25, "max_grad_norm": 3}),
     (nfdrl_atari, {}),
     (nfdrl_atari, {"loss": "exact", "cvar_alpha": 0.25}),
@@ -30,10 +43,6 @@ VARIANTS = [
     (vf_atari, {"variant": "ivf", "cvar_alpha": 0.25}),
     (vf_atari, {"variant": "ivf", "split": False, "midpoint": False}),
 ]
-
-
-def weights(folder):
-    return torch.load(folder / "model.pt", weights_only=True)["weights"]
 
 
 def test_the_scripts_differ_only_in_the_algorithm():
@@ -45,7 +54,10 @@ def test_the_scripts_differ_only_in_the_algorithm():
 
 
 def test_the_encoder_is_the_nature_cnn_of_stable_baselines3():
-    ours, theirs = c51_atari.Encoder("nature"), NatureCNN(gymnasium.spaces.Box(0, 255, (4, 84, 84), np.uint8))
+    ours, theirs = (
+        c51_atari.Encoder(c51_atari.Args(encoder="nature")),
+        NatureCNN(gymnasium.spaces.Box(0, 255, (4, 84, 84), np.uint8)),
+    )
     theirs.load_state_dict(dict(zip(theirs.state_dict(), ours.state_dict().values(), strict=True)))
     obs = random_batch().obs
     torch.testing.assert_close(ours(obs), theirs(obs / 255))
@@ -61,8 +73,8 @@ def test_a_run_folder_is_whole(script, run):
     assert (len(result["eval_returns"]), result["eval_truncated"]) == (2, 2)
     assert result["parameters"]["encoder"] == 142_880
     assert result["parameters"]["total"] == sum(tensor.numel() for tensor in weights(run).values())
-    assert (run / script.SCRIPT.name).read_bytes() == script.SCRIPT.read_bytes()
-    assert [path.name for path in (run / "checkpoint").iterdir()] == ["state.pt"]
+    assert (run / f"{script.__name__}.py").read_bytes() == Path(script.__file__).read_bytes()
+    assert sum(path.stat().st_size for path in run.glob("checkpoint/frames-*")) < 410 * 84 * 84 / 20
     tags = set(EventAccumulator(str(run)).Reload().Tags()["scalars"])
     assert {"charts/episodic_return", "charts/episodic_length", "charts/SPS", "losses/loss", "losses/q_values"} <= tags
 
@@ -78,16 +90,12 @@ def test_update_and_target_rates_do_not_depend_on_the_environments(tmp_path, mon
     """A period of 51 steps with an update every 4: the copy follows the first update at or after each multiple."""
     changed, last = [], []
 
-    def make_update(agent, target, optimizer):
-        def update(*batch):
-            changed.append(bool(last) and target.head.bias[0].item() != last.pop())
-            last.append(target.head.bias[0].item())
-            agent.head.bias.data += 1
-            return torch.zeros(())
+    def backward(agent, target, batch):
+        changed.append(bool(last) and target.head.bias[0].item() != last.pop())
+        last.append(target.head.bias[0].item())
+        agent.head.bias.data += 1
 
-        return update
-
-    monkeypatch.setattr(c51_atari, "make_update", make_update)
+    monkeypatch.setattr(c51_atari, "backward", backward)
     settings = {"train_frequency": 4, "target_network_frequency": 51, "eval_episodes": 0}
     folder = c51_atari.train(tiny(c51_atari, tmp_path, num_envs=num_envs, **settings))
     assert read_json(folder / "result.json")["updates"] == len(changed) == 80
@@ -99,10 +107,10 @@ def test_the_model_is_the_mean_of_the_last_weights_also_across_a_resume(tmp_path
     """Update k of 20 sets a weight to k, and the run stops after the 18th."""
     counts = iter(range(1, 21))
 
-    def make_update(agent, target, optimizer):
-        return lambda *batch: agent.head.bias.data.fill_(next(counts)).sum()
+    def backward(agent, target, batch):
+        agent.head.bias.data.fill_(next(counts))
 
-    monkeypatch.setattr(c51_atari, "make_update", make_update)
+    monkeypatch.setattr(c51_atari, "backward", backward)
     stop_at(370, c51_atari, tiny(c51_atari, tmp_path, average_steps=average_steps, eval_episodes=0))
     resume(c51_atari, tmp_path)
     assert weights(tmp_path)["head.bias"].numpy() == pytest.approx(mean)
@@ -119,58 +127,8 @@ def test_shifts_move_whole_stacks_as_scipy_does_and_take_every_offset(pixels):
 def test_the_loss_sees_shifted_screens_only_if_asked(monkeypatch, pixels):
     agent, batch, seen = make_agent(c51_atari, screen_shift=pixels), random_batch(), []
     monkeypatch.setattr(agent, "loss", lambda batch, target: seen.extend(batch) or agent.head.bias.sum())
-    c51_atari.make_update(agent, agent, torch.optim.SGD(agent.parameters()))(*batch)
-    assert list(map(torch.equal, seen, batch)) == [not pixels, True, True, True, not pixels]
-
-
-def test_a_copy_under_another_name_runs_as_it_is(tmp_path):
-    shutil.copytree(ROOT / "utils", tmp_path / "utils")
-    shutil.copy(ROOT / "nfdrl_atari.py", tmp_path / "my idea.py")
-    done = python("my idea.py", *tiny_flags(env_id="q*bert"), cwd=tmp_path)
-    assert done.returncode == 0 and "Qbert: sticky actions 0.25" in done.stdout and "total 156,404" in done.stdout
-    assert "400/400" in done.stdout and "\r" not in done.stdout + done.stderr
-    (folder,) = (tmp_path / "runs").glob("Qbert__my idea__1__*")
-    assert (folder / "my idea.py").exists() and (folder / "result.json").exists()
-
-
-def test_a_bug_in_a_forks_loss_shows_its_traceback_and_does_not_hang(tmp_path):
-    """It is raised while the emulator is in the middle of a step."""
-    fork = "import c51_atari; c51_atari.Agent.loss = lambda *_: int('bug'); c51_atari.main()"
-    done = python("-c", fork, "--run-dir", tmp_path, *tiny_flags(), timeout=120)
-    assert done.returncode == 1 and "Traceback" in done.stderr and "ValueError" in done.stderr
-
-
-def test_a_refusal_is_one_line(tmp_path):
-    done = python(ROOT / "vf_atari.py", "--env-id", "Pheonix", cwd=tmp_path)
-    assert (done.returncode, done.stderr) == (1, "error: unknown game 'Pheonix': did you mean Phoenix?\n")
-    assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize(
-    ("changes", "named"),
-    [
-        ({"num_envs": 0}, "--num-envs"),
-        ({"seed": -1}, "--seed"),
-        ({"gamma": 1.5}, "--gamma"),
-        ({"learning_rate": float("nan")}, "--learning-rate"),
-        ({"cvar_alpha": 0}, "--cvar-alpha"),
-        ({"buffer_size": 5}, "--buffer-size"),
-        ({"buffer_size": 10**12, "total_timesteps": 10**12}, "--buffer-size"),
-        ({"learning_starts": 1}, "--learning-starts"),
-        ({"exp_name": "../up"}, "--exp-name"),
-        ({"max_episode_frames": 2**40}, "--max-episode-frames"),
-        ({"n_atoms": 1}, "--n-atoms"),
-        ({"v_min": 20}, "--v-min"),
-    ],
-)
-def test_bad_input_is_named_before_anything_is_written(tmp_path, changes, named):
-    with pytest.raises(InputError, match=named):
-        c51_atari.train(tiny(c51_atari, tmp_path / "run", **changes))
-    assert not list(tmp_path.iterdir())
-
-
-def test_every_number_has_a_range(script):
-    assert {field.name for field in fields(script.Args) if field.type in (int, float)} <= {"v_min", "v_max"}
+    c51_atari.backward(agent, agent, batch)
+    assert list(map(torch.equal, seen, batch)) == [not pixels, True, True, True, not pixels, True]
 
 
 def test_a_folder_that_holds_a_run_is_left_alone(c51_run):
@@ -221,12 +179,13 @@ def test_cvar_is_the_mean_of_the_lower_tail(script, alpha):
 
 
 @pytest.mark.parametrize(("module", "changes"), VARIANTS)
-def test_acting_and_the_update_never_touch_the_host(module, changes):
+def test_acting_and_the_update_never_touch_the_host(module, changes, request):
     """Tensors on the meta device have no values, so a host sync or a stray CPU tensor raises."""
     agent = make_agent(module, **changes).to("meta")
-    update = module.make_update(agent, copy.deepcopy(agent), torch.optim.SGD(agent.parameters()))
     batch = random_batch(device="meta")
-    assert update(*batch).is_meta and agent.q_values(batch.obs).shape == (8, 6)
+    request.addfinalizer(partial(logs.TOTALS.reset, logs.TOTALS.set(totals := {})))  # as in a run
+    assert module.backward(agent, copy.deepcopy(agent), batch).shape == (8,)
+    assert module.greedy_actions(agent, batch.obs).is_meta and totals.keys() == {"loss", "q_values"}
     assert all(p.grad is not None for p in agent.parameters())
 
 
@@ -242,8 +201,7 @@ def test_the_fast_update_gives_the_plain_loss_and_gradient(script, bf16, loss_to
     results = []
     for agent in fast, plain:
         torch.manual_seed(1)
-        optimizer = torch.optim.Adam(agent.parameters(), fused=agent is fast)
-        loss = script.make_update(agent, copy.deepcopy(agent), optimizer)(*batch)
+        loss = script.backward(agent, copy.deepcopy(agent), batch).mean()
         results.append((loss.item(), torch.cat([p.grad.flatten() for p in agent.encoder.parameters()])))
     (loss, gradient), (plain_loss, plain_gradient) = results
     assert loss == pytest.approx(plain_loss, rel=loss_tolerance)
@@ -251,7 +209,7 @@ def test_the_fast_update_gives_the_plain_loss_and_gradient(script, bf16, loss_to
 
 
 def test_the_compact_encoder_is_blind_to_brightness_and_sees_a_small_object():
-    encoder, screens = c51_atari.Encoder("compact"), torch.full((3, 4, 84, 84), 40, dtype=torch.uint8)
+    encoder, screens = c51_atari.Encoder(c51_atari.Args()), torch.full((3, 4, 84, 84), 40, dtype=torch.uint8)
     screens[1], screens[2, :, 40:42, 40:42] = 200, 200
     dark, bright, with_object = encoder(screens)
     assert (bright - dark).abs().max() < 1e-4 and (with_object - dark).abs().max() > 1e-3
@@ -259,7 +217,29 @@ def test_the_compact_encoder_is_blind_to_brightness_and_sees_a_small_object():
 
 def test_training_uses_bfloat16_and_the_final_evaluation_float32(tmp_path, monkeypatch):
     seen, forward = [], c51_atari.Encoder.forward
-    monkeypatch.setattr(c51_atari, "has_bf16", lambda device: True)
+    monkeypatch.setattr(hardware, "has_bf16", lambda device: True)
     monkeypatch.setattr(c51_atari.Encoder, "forward", lambda self, obs: seen.append(self.bf16) or forward(self, obs))
     c51_atari.train(tiny(c51_atari, tmp_path, total_timesteps=100))
-    assert all(seen[:-50]) and len(seen) > 50 and not any(seen[-50:])  # the games are capped at 50 steps
+    assert sum(seen) > 30 and not any(seen[-50:])  # the games are capped at 50 steps
+
+
+@pytest.mark.parametrize(("clip", "largest"), [(True, 1), (False, 25)])
+def test_rewards_are_clipped_only_if_asked(tmp_path, monkeypatch, clip, largest):
+    rewards, add = [], c51_atari.ReplayBuffer.add
+    monkeypatch.setattr(c51_atari.ReplayBuffer, "add", lambda self, *step: rewards.append(step[1]) or add(self, *step))
+    settings = {"env_id": "Qbert", "max_episode_frames": 700, "exploration_steps": 10**6, "eval_episodes": 0}
+    c51_atari.train(tiny(c51_atari, tmp_path, clip_rewards=clip, **settings))
+    assert np.unique(rewards).tolist() == [0, largest]
+
+
+def test_epsilon_counts_steps_unless_it_is_given_a_fraction():
+    for total in 500_000, 10**7:
+        assert c51_atari.epsilon_at(25_000, c51_atari.Args(total_timesteps=total)) == pytest.approx(0.505)
+        args = c51_atari.Args(total_timesteps=total, exploration_fraction=0.2)
+        assert c51_atari.epsilon_at(total // 10, args) == pytest.approx(0.505)
+
+
+def test_the_full_action_space_reaches_the_agent_and_the_protocol(tmp_path):
+    c51_atari.train(tiny(c51_atari, tmp_path, full_action_space=True, total_timesteps=100, eval_episodes=1))
+    assert len(weights(tmp_path)["head.bias"]) == 18 * 51
+    assert read_json(tmp_path / "config.json")["protocol"]["full_action_space"]

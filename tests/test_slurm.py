@@ -7,8 +7,7 @@ import sys
 import time
 
 import pytest
-from helpers import ROOT, refusal, tiny_flags
-from test_resume import assert_one_whole_run
+from helpers import ROOT, assert_one_whole_run, read_json, refusal, tiny_flags
 
 pytest.importorskip("submitit")
 pytestmark = [
@@ -30,10 +29,10 @@ def cluster(tmp_path_factory, monkeypatch):
         subprocess.run([ROOT / "tests" / "slurm.sh", "stop", home], check=True)
 
 
-def test_an_array_survives_a_forced_requeue_and_the_time_limits_warning(cluster, tmp_path):
+def test_arrays_of_limited_size_survive_a_forced_requeue_and_the_time_limits_warning(cluster, tmp_path):
     out = tmp_path / "a sweep"
     words = ["sweep", "c51_atari.py", "--games", "Phoenix", "--seeds", "1", "2", "--output", str(out), "--slurm"]
-    words += ["--cpus", "1", "--time", "10", *tiny_flags("env_id", total_timesteps=2400, eval_episodes=0)]
+    words += ["--cpus", "2", "--time", "10", *tiny_flags("env_id", "threads", total_timesteps=2400, eval_episodes=0)]
     assert "Slurm refused" in refusal(*words, "--partition", "absent")
     interruptions = {1: ["scontrol", "requeue"], 2: ["scancel", "--signal=USR2"]}
     with subprocess.Popen([sys.executable, "-m", "tools", *words], cwd=ROOT) as sweep:
@@ -53,3 +52,6 @@ def test_an_array_survives_a_forced_requeue_and_the_time_limits_warning(cluster,
         first, second = map(int, re.findall(r"from step ([\d]+)", log.read_text().replace(",", "")))
         assert first == 0 < second < 2400
         assert_one_whole_run(folder, 2400, 145)
+        assert read_json(folder / "config.json")["hardware"]["threads"] == 2
+    batches = [path.read_text() for path in out.glob("logs/slurm/*submission.sh")]
+    assert len(batches) == 2 and all(re.search(r"srun .*--cpus-per-task=2", batch) for batch in batches)  # one a job

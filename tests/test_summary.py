@@ -4,8 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from results import summary
-from tools import scores
+from tools.lib import scores, summary
 
 HUMAN = {"BattleZone": 37187.5, "DoubleDunk": -16.4, "NameThisGame": 8049.0, "Phoenix": 7242.6, "Qbert": 13455.0}
 
@@ -29,19 +28,21 @@ def scored(tmp_path):
     return through_a_file
 
 
-def test_the_headline_scores_stalls_as_random_and_lists_only_agents_with_all_games(scored):
+def test_the_headline_scores_stalls_as_random_only_where_they_pay_and_lists_only_agents_with_all_games(scored):
     whole = rows("nfdrl")
     whole[1] |= {"eval_return_capped_as_random": -18.6, "eval_truncated": 10}
+    whole[3] |= {"eval_return_capped_as_random": 761.4, "eval_truncated": 10}  # Phoenix had earned its points
     (row,) = summary.headline(scored(whole + rows("nfdrl", ["Qbert"], "nature"))).to_dict("records")
-    assert (row["agent"], row["parameters on Phoenix"], row["DoubleDunk"]) == ("NFDRL", "7", "-16.4 †")
+    assert (row["agent"], row["parameters on Phoenix"], row["DoubleDunk"]) == ("NFDRL", "7", "-18.6 †")
+    assert row["Phoenix"] == "7,243"
     # At 100% of human, Atari-5 is 101 to the power of its weights' sum, less 1. DoubleDunk's weight is 0.0679.
-    assert float(row["with stalled games as scored"]) == pytest.approx(101**0.9653 - 1, abs=0.06)
     assert float(row["Atari-5"]) == pytest.approx(101**0.8974 - 1, abs=0.06)
 
 
 def test_a_pair_has_the_lead_of_x_and_one_seed_cannot_make_it_significant(scored):
-    stalled = [row | {"eval_return_capped_as_random": scores.random_score(row["game"])} for row in rows("c51")]
-    (row,) = summary.pairs(scored(rows("nfdrl") + stalled + rows("c51", encoder="nature"))).to_dict("records")
+    measures = "eval_return", "eval_return_capped_as_random"
+    random = [row | dict.fromkeys(measures, scores.random_score(row["game"])) for row in rows("c51")]
+    (row,) = summary.pairs(scored(rows("nfdrl") + random + rows("c51", encoder="nature"))).to_dict("records")
     assert (row["X"], row["Y"], row["P(X beats Y)"]) == ("NFDRL", "C51", "1.00")
     assert float(row["X's lead in Atari-5"]) == pytest.approx(101**0.9653 - 1, abs=0.06)
     assert float(row["p"]) == pytest.approx(2 / 2**5, abs=0.003)  # all five games go one way, or all the other
@@ -73,10 +74,9 @@ def test_a_gap_falls_on_the_game_that_causes_it(scored):
     flow = rows("vf")
     flow[1] |= {"eval_return_capped_as_random": -24}  # below random play, which Atari-5 counts as random play
     flow[4] |= dict.fromkeys(["eval_return", "eval_return_capped_as_random"], 163.9 + 0.1 * (13455 - 163.9))
-    as_random, as_scored = summary.gaps(scored(flow + rows("c51"))).iloc[:, 2:].astype(float).to_numpy()
+    (factors,) = summary.gaps(scored(flow + rows("c51"))).iloc[:, 1:].astype(float).to_numpy()
     dunk, qbert = (1 / 101) ** 0.0679, (11 / 101) ** 0.0805
-    assert as_random == pytest.approx([1, dunk, 1, 1, qbert, dunk * qbert], abs=0.006)
-    assert as_scored == pytest.approx([1, 1, 1, 1, qbert, qbert], abs=0.006)
+    assert factors == pytest.approx([1, dunk, 1, 1, qbert, dunk * qbert], abs=0.006)
 
 
 def test_a_study_with_one_agent_has_nothing_to_compare(scored):
@@ -100,8 +100,8 @@ def test_ablations_stand_beside_compact_runs_of_the_same_games_and_seeds(scored)
 
 
 def test_the_validation_table_keeps_the_two_measures_apart(scored):
-    stalled = rows("c51", ["Qbert"])[0] | {"eval_return": 500, "eval_truncated": 1}
-    assert summary.validation(scored([stalled, *rows("vf", ["Qbert"])])).to_numpy().tolist() == [
-        ["evaluation", "Qbert", "164", "500 †", "13,455", "13,455"],
+    capped = rows("c51", ["Qbert"])[0] | {"eval_return": 500, "eval_truncated": 1}
+    assert summary.validation(scored([capped, *rows("vf", ["Qbert"])])).to_numpy().tolist() == [
+        ["evaluation", "Qbert", "164", "500", "13,455", "13,455"],
         ["training", "Qbert", "164", "13,455", "13,455", "13,455"],
     ]

@@ -1,9 +1,13 @@
+import signal
 import subprocess
 import sys
 import time
 
 import pytest
-from helpers import ROOT, read_json, refusal, snapshot, tiny_flags, tool
+import torch
+from helpers import ROOT, read_json, refusal, snapshot, source, tiny_flags, tool
+
+from tools.lib import local
 
 FLAGS = tiny_flags("env_id", eval_episodes=0)
 
@@ -24,6 +28,14 @@ def test_a_dry_run_lists_the_product_and_writes_nothing(tmp_path, capsys):
         (["--games", "Pong", "--vary", "gamma", 0.9, 2], "--gamma must be"),
         (["--games", "Pong", "--vary", "gamma"], "needs the values"),
         (["--games", "Pong", "--run-dir", "x"], "the sweep sets --run-dir"),
+        (["c51_atari.py --env-id Phoenix", "--games", "Qbert"], "the sweep sets --env-id"),
+        (["c51_atari.py --seed=1", "--games", "Qbert"], "the sweep sets --seed"),
+        (["--games", "Qbert", "--env_id", "Phoenix"], "the sweep sets --env-id"),
+        (["--games", "Qbert", "--vary", "seed", 1, 2], "the sweep sets --seed"),
+        (["--games", "Pong", "--gamma", 0.5, "--vary", "gamma", 0.9], "--gamma is given as both 0.5 and 0.9"),
+        (["c51_atari.py --no-bf16", "--games", "Pong", "--bf16"], "--bf16 is given as both"),
+        (["--games", "Pong", "--total-timesteps", 3000], "before its first update"),
+        (["--games", "atari57", "--seeds", *range(200)], "10,000 runs at most"),
         (["--games", "Pong", "--partition", "gpu"], "go with --slurm"),
     ],
 )
@@ -34,8 +46,11 @@ def test_bad_input_is_refused_before_any_run(tmp_path, words, cause):
 
 def test_a_second_sweep_skips_the_complete_and_retries_the_failed(tmp_path, capsys):
     fork, name = tmp_path / "flaky.py", "$(touch pwned); `x` 'q'"
-    fault = f"if '--seed=1' in sys.argv and not Path({str(tmp_path / 'mended')!r}).exists():\n    sys.exit('no luck')\n"
-    fork.write_text((ROOT / "c51_atari.py").read_text("utf-8").replace("\nSCRIPT =", f"\n{fault}SCRIPT ="), "utf-8")
+    unmended = f"'--seed=1' in sys.argv and not Path({str(tmp_path / 'mended')!r}).exists()"
+    fault = f"import sys\nif {unmended}:\n    sys.exit('no luck')\n"
+    fork.write_text(
+        (ROOT / "c51_atari.py").read_text("utf-8").replace("\n@dataclass\n", f"\n{fault}@dataclass\n"), "utf-8"
+    )
     words = "sweep", fork, "--games", "Phoenix", "--seeds", 1, 2, "--output", tmp_path / "a b", "--exp-name", name
     assert "1 of 2 runs failed" in refusal(*words, *FLAGS, "--jobs", 1)
     assert "failed: no luck" in capsys.readouterr().out
@@ -53,7 +68,7 @@ def test_a_second_sweep_skips_the_complete_and_retries_the_failed(tmp_path, caps
 def test_runs_from_before_an_edit_are_not_passed_off_as_the_new_code(tmp_path, capsys):
     fork, code = tmp_path / "fork.py", (ROOT / "c51_atari.py").read_text("utf-8")
     words = "sweep", fork, "--games", "Phoenix", "--seeds", 1, "--output", tmp_path / "out", *FLAGS
-    fork.write_text(code.replace("loss.backward()", "loss.backwards()"), "utf-8")
+    fork.write_text(code.replace("losses.mean().backward()", "losses.mean().backwards()"), "utf-8")
     assert "1 of 1 runs failed" in refusal(*words)
     fork.write_text(code, "utf-8")
     tool(*words)  # the broken script had saved nothing
@@ -61,7 +76,7 @@ def test_runs_from_before_an_edit_are_not_passed_off_as_the_new_code(tmp_path, c
     tool(*words)
     assert capsys.readouterr().out.endswith("1 complete, 0 to do\n")
 
-    fork.write_text(code.replace("loss.backward()", "(2 * loss).backward()"), "utf-8")
+    fork.write_text(code.replace("losses.mean().backward()", "losses.sum().backward()"), "utf-8")
     assert "trained by another fork.py" in refusal(*words)
     tool(*words, "--allow-edits")
     assert capsys.readouterr().out.endswith("1 complete, 0 to do\n")
@@ -71,16 +86,53 @@ def test_runs_from_before_an_edit_are_not_passed_off_as_the_new_code(tmp_path, c
     assert "trained by another fork.py" in refusal(*words)  # the new code only finished it
 
 
-def test_a_stopped_sweep_saves_its_runs_and_the_next_resumes_them(tmp_path):
+@pytest.mark.parametrize("number", ["SIGTERM", "SIGHUP"])
+def test_a_stopped_sweep_saves_its_runs_and_the_next_resumes_them(tmp_path, number):
     words = ["sweep", "c51_atari.py", "--games", "Phoenix", "--seeds", "1", "--output", str(tmp_path)]
     words += tiny_flags("env_id", total_timesteps=2000, eval_episodes=0)
-    with subprocess.Popen([sys.executable, "-m", "tools", *words], cwd=ROOT) as sweep:
+    with subprocess.Popen(["env", "--default-signal=HUP", sys.executable, "-m", "tools", *words], cwd=ROOT) as sweep:
         while not list(tmp_path.glob("*/metrics.jsonl")):
             assert sweep.poll() is None
             time.sleep(0.05)
-        sweep.terminate()
+        sweep.send_signal(getattr(signal, number))
     assert sweep.returncode == 130 and not list(tmp_path.glob("*/result.json"))
     tool(*words)
     (log,), (result,) = tmp_path.glob("logs/*.log"), tmp_path.glob("*/result.json")
     assert log.read_text().count("training on") == 2 and log.read_text().count("from step 0 ") == 1
     assert read_json(result)["steps"] == 2000
+
+
+@pytest.mark.parametrize(
+    ("words", "runs"),
+    [
+        (["--games", "atari100k-v4", "Pong-v4"], 26),
+        (["--games", "Atari-57", "atari5", "atari100k"], 57),
+        (["--games", "Pong", "--vary", "bf16", "true", "false"], 2),
+        (["c51_atari.py --threads 2", "--games", "Pong"], 2),
+    ],
+)
+def test_sets_of_games_and_flags_of_speed_give_every_run(tmp_path, capsys, words, runs):
+    tool("sweep", "c51_atari.py", *words, "--seeds", 1, "--output", tmp_path, "--dry-run")
+    assert capsys.readouterr().out.endswith(f"{runs} runs: 0 complete, {runs} to do\n")
+
+
+def test_an_edit_during_a_sweep_does_not_reach_it_and_no_cuda_touches_no_gpu(tmp_path, monkeypatch):
+    """The script takes its learning rate from a module beside it. Both are broken before any run starts."""
+    fork, rates, run = tmp_path / "fork.py", tmp_path / "my_rates.py", local.run
+    code = "import my_rates\n" + source("c51_atari.py").replace("args.learning_rate,", "my_rates.RATE,")
+    fork.write_text(code, "utf-8")
+    rates.write_text("RATE = 1e-3")
+
+    def after_an_edit(*arguments):
+        for path in fork, rates:
+            path.write_text("raise SystemExit('edited')")
+        return run(*arguments)
+
+    monkeypatch.setattr(local, "run", after_an_edit)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: pytest.fail("the GPU was touched"))
+    words = "sweep", fork, "--games", "Phoenix", "--seeds", 1, "--output", tmp_path / "out", *FLAGS
+    tool(*words)
+    assert [path.read_text("utf-8") for path in tmp_path.glob("out/*/fork.py")] == [code]
+    fork.write_text(code, "utf-8")
+    rates.write_text("RATE = 1e-4")
+    assert "before an edit of what fork.py imports" in refusal(*words)

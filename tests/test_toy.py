@@ -1,14 +1,18 @@
 import json
+import tracemalloc
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
 import pytest
-from helpers import refusal, tool
+import torch
+from helpers import figures_drawn, lines_in, refusal, tool
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tools import problems, toy
-from tools.problems import Problem
+from tools import toy
+from tools.lib import problems
+from tools.lib.problems import Problem
 
 COIN = {
     "0": {"0": [[1, 1, 0, False]], "1": [[1, 0, 0.1, True]]},
@@ -17,10 +21,11 @@ COIN = {
 
 
 def test_true_means_are_those_worked_by_hand():
-    means = {name: problem.q_values()[0].max() for name, problem in problems.built_in().items()}
+    means = {name: problem.starts @ problem.q_values().max(1) for name, problem in problems.built_in().items()}
     g = 0.99**2
     wanted = {"point": g, "bimodal": 0.5 * g, "trimodal": 0.6 * g, "lottery": 0.5 * g, "far": 30 * g}
     wanted |= {"arcade": 0.08 / (1 - g), "mdp1": -0.53, "mdp2": 0.55, "mdp3": 0}
+    wanted |= {"cliff": -(1 - 0.99**13) / 0.01}  # 13 steps along the edge
     assert {name: means[name] for name in wanted} == pytest.approx(wanted, abs=1e-5)
 
 
@@ -43,7 +48,7 @@ def test_simulation_and_value_iteration_agree_on_random_tables(seed):
 
     problem = Problem.from_table({state: {action: outcomes() for action in range(2)} for state in range(3)}, 0.7)
     q = problem.q_values()
-    returns = problem.simulate(q.argmax(1), 1, 4000)
+    returns = problem.simulate(q.argmax(1), np.zeros(4000, int), np.ones(4000, int))
     assert returns.mean() == pytest.approx(q[0, 1], abs=5 * returns.std() / 4000**0.5 + 1e-4)
 
 
@@ -61,7 +66,7 @@ def test_a_table_opens_however_it_was_saved(tmp_path, encoding):
 
 def test_each_script_learns_a_users_table(script, tmp_path, capsys):
     (tmp_path / "coin.json").write_text(json.dumps(COIN))
-    tool("toy", script.SCRIPT, "--mdp", tmp_path / "coin.json", "--gamma", 0.9, "--updates", 500, "--json")
+    tool("toy", script.__file__, "--mdp", tmp_path / "coin.json", "--gamma", 0.9, "--updates", 500, "--json")
     (row,) = json.loads(capsys.readouterr().out)
     assert (row["problem"], len(row["quantiles"]), row["regret"]) == ("coin", 99, 0)
     assert row["w1"] < 0.25 and abs(row["mean_error"]) < 0.1  # a point at the mean would be 0.9 away
@@ -70,8 +75,12 @@ def test_each_script_learns_a_users_table(script, tmp_path, capsys):
 
 def test_flags_reach_the_script_and_a_figure_is_drawn(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    drawn = figures_drawn(monkeypatch)
     tool("toy", "c51_atari.py", "--problem", "point", "--updates", 5, "--v-min", 100, "--v-max", 102)
-    assert "| 100.0" in capsys.readouterr().out and (tmp_path / "toy.png").stat().st_size > 5000
+    printed = capsys.readouterr().out
+    assert "| 100.0" in printed and "100% of the returns of point lie outside the atoms of c51_atari.py" in printed
+    truth, learned = ({x for x, _ in line} for line in lines_in(drawn["toy.png"].axes[0]).values())
+    assert list(truth) == [pytest.approx(0.99**2)] and min(learned) >= 100 and max(learned) <= 102
 
 
 @pytest.mark.parametrize(
@@ -99,3 +108,35 @@ def test_other_bad_input_is_refused(tmp_path):
     assert "state 1: action 1 is missing" in refusal("toy", "c51_atari.py", "--mdp", tmp_path / "gap.json")
     assert "unknown problem" in refusal("toy", "c51_atari.py", "--problem", "bimodel")
     assert "no script" in refusal("toy", "c52_atari.py")
+
+
+@pytest.mark.parametrize(
+    ("stated", "flag", "odds"),
+    [(1, None, [0, 1]), ([0.25, 0.75], None, [0.25, 0.75]), ({"1": 1}, None, [0, 1]), (1, [0, 1], [0.5, 0.5])],
+)
+def test_a_table_starts_where_it_is_told_to(tmp_path, stated, flag, odds):
+    (tmp_path / "coin.json").write_text(json.dumps(COIN | {"start": stated}))
+    assert problems.from_file(tmp_path / "coin.json", 0.5, flag).starts.tolist() == odds
+
+
+@pytest.mark.parametrize(("stated", "cause"), [(2, "state 2"), ([1], "all 2 states"), ({"0": 0.5}, "sum to 0.5")])
+def test_a_start_that_cannot_be_is_named(tmp_path, stated, cause):
+    (tmp_path / "coin.json").write_text(json.dumps(COIN | {"start": stated}))
+    assert cause in refusal("toy", "c51_atari.py", "--mdp", tmp_path / "coin.json")
+
+
+def test_errors_are_averaged_over_the_starts():
+    """The states pay 0 and 4, and the agent has them the wrong way round, though their mixtures are equal."""
+    problem = Problem.from_table({0: {0: [(1, 0, 0, True)]}, 1: {0: [(1, 0, 4, True)]}}, 0.9, {0: 0.5, 1: 0.5})
+    belief = torch.tensor([[[4.0]], [[0.0]]])
+    agent = SimpleNamespace(q_values=lambda _: belief[:, 0], return_distribution=lambda _: (belief, belief * 0 + 1))
+    assert toy.score(agent, problem)["w1"] == 4
+
+
+def test_thousands_of_outcomes_take_little_memory():
+    problem = Problem.from_table({0: {0: [(1 / 2000, 0, reward, True) for reward in range(2000)]}}, 0.9)
+    tracemalloc.start()
+    returns = problem.simulate(np.zeros(1, int), *np.zeros((2, 400_000), int))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 10**8 and returns.mean() == pytest.approx(999.5, abs=4)

@@ -7,7 +7,7 @@ from helpers import make_agent, random_batch
 
 import vf_atari
 from tools import toy
-from tools.problems import Problem
+from tools.lib.problems import Problem
 from vf_atari import flow_bellman, integrate
 
 
@@ -45,7 +45,7 @@ def test_the_split_velocity_starts_at_q_minus_z():
 def test_the_flow_term_reaches_the_encoder():
     agent = make_agent(vf_atari)
     agent.q_head.weight.data.zero_()  # the TD term's only path to the encoder
-    agent.loss(random_batch(), copy.deepcopy(agent)).backward()
+    agent.loss(random_batch(), copy.deepcopy(agent)).mean().backward()
     assert agent.encoder.first.weight.grad.abs().sum() > 0
 
 

@@ -29,13 +29,15 @@ def test_a_gif_keeps_time_too(c51_run, tmp_path):
 
 
 def test_capture_video_films_the_plain_game(tmp_path):
-    c51_atari.train(tiny(c51_atari, tmp_path, capture_video=True, total_timesteps=20))
+    c51_atari.train(tiny(c51_atari, tmp_path, capture_video=True, total_timesteps=100))
     assert_real_speed_and_colour(tmp_path / "video.mp4", 200 / 60)
 
 
-def test_the_chosen_actions_mass_is_drawn_where_it_lies():
+def test_the_chosen_actions_mass_and_mean_are_drawn_where_they_lie():
     densities = np.zeros((2, watch.BINS))
     densities[0, 20:30] = densities[1, 200:210] = 1
-    image = watch.picture(np.zeros((210, 160, 3), np.uint8), densities, ["NOOP", "FIRE"], 1, [0, 1])
+    belief = watch.Belief(densities, means=np.array([25, 100]), chosen=1)
+    image = watch.picture(np.zeros((210, 160, 3), np.uint8), belief, ["NOOP", "FIRE"], [0, watch.BINS], "")
     row = image[watch.BOTTOM - 50, watch.LEFT : watch.RIGHT]
     assert np.flatnonzero(row[:, 0] == 255).mean() == pytest.approx(205, abs=1)
+    assert np.flatnonzero(row[:, 2] > 240).mean() == pytest.approx(100, abs=1)

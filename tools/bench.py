@@ -15,11 +15,10 @@ from typing import Any
 import pandas as pd
 import torch
 
-from tools import cli, contenders, scripts, tables
-from utils import InputError, atari
+from tools.lib import cli, contenders, scripts, tables
+from tools.lib.bench_tables import CHECKPOINT_SECONDS, SECTIONS, head_table, save_table, summary
+from utils import InputError, atari, command, hardware, provenance
 
-SECTIONS = "peers", "heads", "replay"
-CHECKPOINT_SECONDS = 300  # the scripts' default
 Contender = tuple[Any, ...]  # a function of `contenders`, the game, and the function's own arguments
 
 
@@ -79,39 +78,6 @@ def race(line_up: dict[str, Contender], options: argparse.Namespace) -> list[dic
     return turns
 
 
-def spread(values: pd.Series, digits: int = 0) -> str:
-    return f"{values.median():,.{digits}f} ({values.min():,.{digits}f} to {values.max():,.{digits}f})"
-
-
-def summary(turns: list[dict[str, Any]]) -> pd.DataFrame:
-    frame, rows = pd.DataFrame(turns).set_index("turn"), []
-    first = frame.loc[frame["contender"] == turns[0]["contender"], "steps_per_second"]
-    for name, own in frame.groupby("contender", sort=False):
-        row = {"contender": name, "steps/s": spread(own["steps_per_second"])}
-        row |= {"ratio to the first": spread(own["steps_per_second"] / first, 2)}
-        row |= {"peak GB": f"{own['peak_memory'].max() / 1e9:.2f}"}
-        row |= {"GPU GB": f"{own['gpu_memory'].max() / 1e9:.2f}"} if own["gpu_memory"].any() else {}
-        for part in "emulator", "acting", "sampling", "update":
-            if pd.notna(share := own.get(f"share_{part}", pd.Series(dtype=float)).median()):
-                row[part] = f"{share:.0%}"
-        rows.append(row)
-    return pd.DataFrame(rows).fillna("-")
-
-
-def head_table(turns: list[dict[str, Any]]) -> pd.DataFrame:
-    return pd.DataFrame(
-        {"head alone, 18 actions": name, "update, ms": spread(own["update_ms"], 1), "kept for backward, MB": megabytes}
-        for name, own in pd.DataFrame(turns).groupby("script", sort=False)
-        for megabytes in [f"{own['saved_bytes'].max() / 1e6:.2f}"]
-    )
-
-
-def save_table(saves: dict[str, Any]) -> pd.DataFrame:
-    seconds = pd.Series(saves["seconds"])
-    row = {"new screens in a checkpoint": f"{saves['steps']:,}", "seconds to save": spread(seconds, 2)}
-    return pd.DataFrame([row | {"% of the run's time": spread(100 * seconds / CHECKPOINT_SECONDS, 2)}])
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("scripts", nargs="*", metavar="SCRIPT", help="for the heads section (default: all)")
     parser.add_argument("--env-id", default="Phoenix", help="one of the usual 57 games (default: Phoenix)")
@@ -119,7 +85,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--section", nargs="+", choices=SECTIONS, default=SECTIONS, help="replay takes 9 GB of memory")
     parser.add_argument("--repeats", type=cli.count, default=7, help="turns for each contender (default: 7)")
     parser.add_argument("--seconds", type=cli.count, default=2, help="the length of a turn (default: 2)")
-    parser.add_argument("--threads", type=cli.count, default=min(8, cli.cores()), help="for every contender")
+    parser.add_argument("--threads", type=cli.count, default=min(8, hardware.cores()), help="for every contender")
     parser.add_argument("--output", "--out", "-o", type=cli.output(".json"), default="bench.json", help="every turn")
 
 
@@ -129,8 +95,11 @@ def run(options: argparse.Namespace) -> None:
     for module in modules:  # refuse an unknown encoder before any race
         scripts.parse_flags(module, [f"--encoder={options.encoder}"])
     torch.set_num_threads(options.threads)
-    about = modules[0].provenance(torch.cuda.is_available(), modules[0].has_bf16(contenders.DEVICE))
-    record: dict[str, Any] = {key: about[key] for key in ("commit", "versions", "hardware")} | {
+    command.forgive_output()
+    record: dict[str, Any] = {
+        "commit": provenance.commit(scripts.ROOT),
+        "versions": provenance.versions(),
+        "hardware": hardware.describe(contenders.DEVICE, hardware.has_bf16(contenders.DEVICE)),
         "game": game,
         "encoder": options.encoder,
         "seconds": options.seconds,
@@ -149,7 +118,7 @@ def run(options: argparse.Namespace) -> None:
             print(f"\n{tables.markdown(head_table(record['head_costs']))}")
         if section == "replay":
             steps = int(CHECKPOINT_SECONDS * pd.DataFrame(record[section])["steps_per_second"].median())
-            record["saves"] = {"steps": steps, "seconds": contenders.save_times(steps, 3)}
+            record["saves"] = {"steps": steps, "seconds": contenders.save_times(game, steps, 3)}
             print(f"\n{tables.markdown(save_table(record['saves']))}")
         options.output.write_text(json.dumps(record, indent=1) + "\n")
     print(f"\nwritten to {options.output}")

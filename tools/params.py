@@ -11,38 +11,34 @@ import torch
 from tabulate import tabulate
 from torch.utils.flop_counter import FlopCounterMode
 
-from tools import cli, figures, scripts
-from utils import atari
+from tools.lib import cli, figures, scripts
+from utils import atari, models
 
 RESOLUTION_FLAGS = "n_atoms", "n_quantiles", "n_samples"  # a script's resolution is the first that it has
 RESOLUTIONS = 8, 16, 32, 64, 128, 256, 512
 
 
-def sizes(agent: torch.nn.Module) -> dict[str, int]:
-    encoder, total = (sum(p.numel() for p in part.parameters()) for part in (agent.get_submodule("encoder"), agent))
-    return {"encoder": encoder, "head": total - encoder, "total": total}
-
-
 def measure(script: ModuleType, args: Any, num_actions: int) -> dict[str, Any]:
-    agent = scripts.build_agent(script, args, num_actions)
+    agent = script.make_agent(args, num_actions).eval()
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         agent.q_values(torch.zeros(1, 4, 84, 84, dtype=torch.uint8))
-    return sizes(agent) | {
+    return models.sizes(agent) | {
         "bytes": sum(p.nbytes for p in agent.parameters()),
         "multiply_adds": counter.get_total_flops() // 2,  # of convolutions and matrix products, for one decision
     }
 
 
-def draw(agents: dict[str, tuple[ModuleType, Any]], game: str, num_actions: int, path: Path) -> None:
-    figure, (ax,) = figures.grid(1, width=4)
-    for name, (script, args) in agents.items():
+def draw(agents: dict[str, tuple[ModuleType, Any, int]], game: str, path: Path) -> None:
+    figure, (ax,) = figures.grid(1)
+    colours = figures.colours(agents)
+    for name, (script, args, num_actions) in agents.items():
         flag = next((flag for flag in RESOLUTION_FLAGS if hasattr(args, flag)), None)
         variants = [replace(args, **{flag: n}) if flag else args for n in RESOLUTIONS]
-        heads = [sizes(scripts.build_agent(script, variant, num_actions))["head"] for variant in variants]
-        ax.loglog(RESOLUTIONS, heads, marker="o", label=name)
+        heads = [models.sizes(script.make_agent(variant, num_actions))["head"] for variant in variants]
+        ax.loglog(RESOLUTIONS, heads, marker="o", markersize=3.5, color=colours[name], label=figures.title(name))
     ax.set_xticks(RESOLUTIONS, map(str, RESOLUTIONS))
     figures.count_ticks(ax.yaxis)
-    ax.set(xlabel="resolution: atoms or samples", ylabel="head parameters", title=f"{game}, {num_actions} actions")
+    ax.set(xlabel="resolution: atoms or samples", ylabel="head parameters", title=game)
     figures.save(figure, path)
 
 
@@ -57,12 +53,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     protocol, agents = atari.resolve(options.env_id), {}
-    num_actions = len(atari.action_names(protocol))
     for entry in options.scripts or scripts.shipped():
         name, flags = scripts.split_flags(entry)
         script = scripts.load(name)
-        agents[entry] = script, scripts.parse_flags(script, flags + options.flags)
-    rows = [{"script": entry} | measure(*agent, num_actions) for entry, agent in agents.items()]
+        args = scripts.parse_flags(script, [f"--env-id={options.env_id}", *flags, *options.flags])
+        agents[entry] = script, args, len(atari.action_names(atari.protocol_for(args)))
+    rows = [{"script": entry} | measure(*agent) for entry, agent in agents.items()]
     if figure := options.figure or (None if options.json else Path("params.png")):
-        draw(agents, protocol.game, num_actions, figure)
+        draw(agents, protocol.game, figure)
     print(json.dumps(rows) if options.json else f"{tabulate(rows, 'keys', 'pipe', intfmt=',')}\n\nfigure: {figure}")

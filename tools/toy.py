@@ -15,18 +15,27 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from scipy.stats import wasserstein_distance
 from torch import nn
 
-from tools import cli, figures, problems, scripts
-from tools.problems import Problem
-from utils import InputError
+from tools.lib import cli, problems, scripts
+from tools.lib.problems import Problem
+from tools.lib.toy_tables import LEVELS, draw, outside_atoms, table
+from utils import InputError, hardware
 from utils.replay import Batch
 
 FEATURES, BATCH_SIZE, LEARNING_RATE, TARGET_PERIOD = 64, 64, 2e-3, 4
-LEVELS = np.arange(1, 100) / 100
+EPISODES = 400_000  # simulated for the true distribution
+
+
+class Table(nn.Sequential):
+    """Features for each state, in place of an encoder."""
+
+    num_features = FEATURES
+
+    def __init__(self, num_states: int) -> None:
+        super().__init__(nn.Embedding(num_states, FEATURES), nn.ReLU())
 
 
 def batches(problem: Problem, rng: np.random.Generator) -> Iterator[Batch]:
@@ -43,8 +52,14 @@ def batches(problem: Problem, rng: np.random.Generator) -> Iterator[Batch]:
         draws = (np.arange(BATCH_SIZE) + offset) / BATCH_SIZE
         cell = np.unravel_index(np.searchsorted(cumulative, draws * cumulative[-1], side="right"), odds.shape)
         rewards = problem.rewards[cell] + problem.reward_stds[cell] * rng.standard_normal(BATCH_SIZE)
-        numbers = rewards.astype(np.float32), problem.discounts[cell].astype(np.float32)
-        yield Batch._make(torch.tensor(x) for x in (cell[0], cell[1], *numbers, problem.next_states[cell]))
+        yield Batch(
+            obs=torch.tensor(cell[0]),
+            actions=torch.tensor(cell[1]),
+            rewards=torch.tensor(rewards, dtype=torch.float32),
+            discounts=torch.tensor(problem.discounts[cell], dtype=torch.float32),
+            next_obs=torch.tensor(problem.next_states[cell]),
+            ids=torch.tensor(np.ravel_multi_index(cell, odds.shape)),
+        )
 
 
 def fit(script: str, flags: list[str], problem: Problem, seed: int, updates: int) -> Any:
@@ -52,43 +67,57 @@ def fit(script: str, flags: list[str], problem: Problem, seed: int, updates: int
     module = scripts.load(script)
     torch.manual_seed(seed)
     num_states, num_actions, _ = problem.rewards.shape
-    encoder = nn.Sequential(nn.Embedding(num_states, FEATURES), nn.ReLU())
-    agent = module.Agent(encoder, FEATURES, num_actions, scripts.parse_flags(module, flags))
-    target = copy.deepcopy(agent).requires_grad_(False)
-    pairs = [(old, new.detach()) for old, new in zip(target.parameters(), agent.parameters(), strict=True)]
+    args = scripts.parse_flags(module, [*flags, "--no-clip-rewards"])  # a problem's rewards are not clipped
+    agent = module.make_agent(args, num_actions, Table(num_states))
+    target = copy.deepcopy(agent).requires_grad_(False).eval()
+    pairs = list(zip(target.state_dict().values(), agent.state_dict().values(), strict=True))
     optimizer = torch.optim.Adam(agent.parameters(), fused=True)
     for update, batch in zip(range(updates), batches(problem, np.random.default_rng(seed)), strict=False):
         optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 + np.cos(np.pi * update / updates)) / 2
         optimizer.zero_grad()
-        agent.loss(batch, target).backward()
+        agent.loss(batch, target).mean().backward()
         optimizer.step()
         if (update + 1) % TARGET_PERIOD == 0:
             for old, new in pairs:
                 old.copy_(new)
-    return agent
+    return agent.eval()
 
 
 @torch.no_grad()
 def score(agent: Any, problem: Problem) -> dict[str, Any]:
-    """The greedy action's distribution in state 0, against the returns of that action and then the best policy."""
-    states, best_q = torch.arange(len(problem.rewards)), problem.q_values()
-    q = agent.q_values(states).numpy()
+    """The greedy action's distribution at the start, against the returns of that action and then the best policy.
+
+    With several start states each error is a mean over them, and the quantiles are those of their mixture.
+    """
+    best_q = problem.q_values()
+    q = agent.q_values(torch.arange(len(best_q))).numpy()
     policy = q.argmax(1)
-    values, weights = (x[0, policy[0]].double().numpy() for x in agent.return_distribution(states[:1]))
+    starts = np.flatnonzero(problem.starts)
+    odds, first = problem.starts[starts], policy[starts]
+    predicted = agent.return_distribution(torch.from_numpy(starts))
+    values, weights = (x[np.arange(len(starts)), first].double().numpy() for x in predicted)  # (starts, n)
     if not (np.isfinite(values).all() and np.isfinite(weights).all()):
         raise InputError("training diverged: the learned distribution is not finite")
+
     # Actions can tie in value and differ in distribution. Where the agent's choice is among the best, follow it.
-    optimal = np.isclose(best_q[np.arange(len(q)), policy], best_q.max(1), atol=1e-7)
-    truth = problem.simulate(np.where(optimal, policy, best_q.argmax(1)), policy[0])
-    mean = np.average(values, weights=weights)
+    optimal = np.isclose(best_q[np.arange(len(q)), policy], best_q.max(1), atol=1e-7 * np.abs(best_q).max())
+    each = max(1, EPISODES // len(starts))
+    truth = problem.simulate(np.where(optimal, policy, best_q.argmax(1)), starts.repeat(each), first.repeat(each))
+    truth = truth.reshape(len(starts), each)
+    beyond = (truth < values.min()) | (truth > values.max())
     return {
-        "w1": wasserstein_distance(values, truth, weights),
-        "mean_error": mean - best_q[0, policy[0]],
-        "q_error": q[0, policy[0]] - best_q[0, policy[0]],
-        "regret": max(0.0, best_q[0].max() - problem.q_values(policy)[0, policy[0]]),
-        "quantiles": np.quantile(values, LEVELS, weights=weights, method="inverted_cdf").tolist(),
-        "true_quantiles": np.quantile(truth, LEVELS, method="inverted_cdf").tolist(),
+        "w1": odds @ list(map(wasserstein_distance, values, truth, weights)),
+        "mean_error": odds @ (np.average(values, 1, weights) - best_q[starts, first]),
+        "q_error": odds @ (q - best_q)[starts, first],
+        "regret": max(0.0, odds @ (best_q.max(1)[starts] - problem.q_values(policy)[starts, first])),
+        "outside_atoms": odds @ beyond.mean(1) if hasattr(agent, "atoms") else 0.0,
+        "quantiles": quantiles(values, odds[:, None] * weights),
+        "true_quantiles": quantiles(truth, odds.repeat(each)),
     }
+
+
+def quantiles(values: np.ndarray, weights: np.ndarray) -> list[float]:
+    return np.quantile(values.ravel(), LEVELS, weights=weights.ravel(), method="inverted_cdf").tolist()
 
 
 def trial(script: str, flags: list[str], problem: Problem, seed: int, updates: int) -> dict[str, Any]:
@@ -97,33 +126,15 @@ def trial(script: str, flags: list[str], problem: Problem, seed: int, updates: i
     return score(fit(script, flags, problem, seed, updates), problem)
 
 
-def table(rows: list[dict[str, Any]], column: str = "w1") -> pd.DataFrame:
-    """Scripts by problems: the mean over seeds of a figure's absolute value."""
-    frame = pd.DataFrame(rows).assign(value=lambda frame: frame[column].abs())
-    return frame.pivot_table("value", "script", "problem", sort=False)
-
-
-def draw(rows: list[dict[str, Any]], path: Path) -> None:
-    """Each script's learned distribution function over the true one, for the first seed."""
-    first = pd.DataFrame(rows).drop_duplicates(["script", "problem"])
-    figure, axes = figures.grid(first["problem"].nunique())
-    for ax, (problem, group) in zip(axes, first.groupby("problem", sort=False), strict=True):
-        ax.plot(group["true_quantiles"].iloc[0], LEVELS, color="0.8", linewidth=6, label="truth")
-        for script, quantiles in zip(group["script"], group["quantiles"], strict=True):
-            ax.plot(quantiles, LEVELS, linewidth=1.2, label=script)
-        ax.set(title=problem, xlabel="return")
-    figure.supylabel("cumulative probability")
-    figures.save(figure, path)
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("scripts", nargs="+", metavar="SCRIPT", help="a training script, or a fork of one")
     parser.add_argument("--problem", nargs="+", action="extend", help="built-in problems to run (default: all)")
     parser.add_argument("--mdp", type=cli.path, help="your own problem: a JSON table in gymnasium's toy-text layout")
     parser.add_argument("--gamma", type=float, help="the discount of --mdp (default: 0.99)")
+    parser.add_argument("--start", nargs="+", type=cli.whole, help="the states in which --mdp starts, with equal odds")
     parser.add_argument("--seed", "--seeds", nargs="+", type=cli.whole, default=[1], help="one or more (default: 1)")
     parser.add_argument("--updates", type=cli.count, default=3000, help="for each problem (default: 3000)")
-    parser.add_argument("--jobs", type=cli.count, default=cli.cores(), help="processes (default: one a core)")
+    parser.add_argument("--jobs", type=cli.count, default=hardware.cores(), help="processes (default: one a core)")
     parser.add_argument("--figure", type=cli.output(".png", ".pdf", ".svg"), help="default: toy.png; none with --json")
     parser.add_argument("--json", action="store_true", help="print only a JSON list")
     parser.set_defaults(flags=[])
@@ -136,11 +147,12 @@ def run(options: argparse.Namespace) -> None:
         raise InputError(f"unknown problem {unknown[0]!r}: choose from {', '.join(known)}")
     chosen = {name: known[name] for name in names}
     if options.mdp:
-        own = problems.from_file(options.mdp, 0.99 if options.gamma is None else options.gamma)
-        own.simulate(own.q_values().argmax(1), 0, episodes=100)  # refuses an endless problem before any training
+        own = problems.from_file(options.mdp, 0.99 if options.gamma is None else options.gamma, options.start)
+        best, states = own.q_values().argmax(1), np.resize(np.flatnonzero(own.starts), 100)
+        own.simulate(best, states, best[states])  # refuses an endless problem before any training
         chosen[options.mdp.stem] = own
-    elif options.gamma is not None:
-        raise InputError("--gamma goes with --mdp: each built-in problem has its own discount")
+    elif options.gamma is not None or options.start:
+        raise InputError("--gamma and --start go with --mdp: each built-in problem has its own")
 
     trials = []
     for name in options.scripts:
@@ -166,4 +178,6 @@ def run(options: argparse.Namespace) -> None:
     titles = {"w1": "Wasserstein-1 distance from the true return", "mean_error": "Absolute error of the mean"}
     for column, title in (titles | {"regret": "Value lost by the greedy policy"}).items():
         print(f"{title}\n\n{table(rows, column).to_markdown(floatfmt='.3f')}\n")
+    for (script, problem), share in outside_atoms(rows).items():
+        print(f"{share:.0%} of the returns of {problem} lie outside the atoms of {script}, which cannot learn them.")
     print(f"figure: {figure}")

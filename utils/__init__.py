@@ -1,4 +1,4 @@
-"""The only code that the training scripts share: the emulator and the replay buffer."""
+"""The only code that the training scripts share: the replay buffer, and wrappers that play and record."""
 
 
 class InputError(Exception):

@@ -1,15 +1,13 @@
 """Atari games on ale-py's C++ vector emulator, under one stated protocol."""
 
 import difflib
+import functools
 import re
-import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import ale_py
-import imageio_ffmpeg
 import numpy as np
 from ale_py import roms
 from ale_py.vector_env import AtariVectorEnv
@@ -19,7 +17,7 @@ from . import InputError
 FRAME_SKIP = 4
 STEPS_PER_SECOND = 60 // FRAME_SKIP  # the console draws 60 frames a second
 MAX_FRAMES = 108_000  # half an hour of play
-GIF_PALETTE = "split[a][b];[a]palettegen[p];[b][p]paletteuse=dither=none"
+USUAL_BUDGETS = 400_000, 1_000_000, 2_000_000, 4_000_000, 10_000_000, 20_000_000, 40_000_000  # in frames
 TWO_PLAYER_ROMS = {"combat", "joust", "maze_craze", "warlords"}  # shipped with ale-py, but they cannot be loaded
 ROMS = {rom.title().replace("_", ""): rom for rom in roms.get_all_rom_ids() if rom not in TWO_PLAYER_ROMS}
 
@@ -34,11 +32,13 @@ class Protocol:
     sticky_actions: float = 0.25  # the chance, each frame, that the console repeats the previous action
     noop_max: int = 0  # a game opens with up to this many idle frames
     max_frames: int = MAX_FRAMES
+    full_action_space: bool = False  # all 18 actions, not only those that the game uses
 
     def __str__(self) -> str:
         start = f"random start of up to {self.noop_max} frames" if self.noop_max else "no random start"
+        actions = "all 18 actions, " if self.full_action_space else ""
         return (
-            f"{self.game}: sticky actions {self.sticky_actions:g}, {start}, "
+            f"{self.game}: sticky actions {self.sticky_actions:g}, {start}, {actions}"
             f"frame skip {FRAME_SKIP}, 4 screens of 84x84, cap {self.max_frames:,} frames"
         )
 
@@ -60,6 +60,11 @@ def resolve(env_id: str, max_frames: int = MAX_FRAMES) -> Protocol:
     return Protocol(games[key], max_frames=max_frames)
 
 
+def protocol_for(args: Any) -> Protocol:
+    """The one that a script's flags ask for."""
+    return replace(resolve(args.env_id, args.max_episode_frames), full_action_space=args.full_action_space)
+
+
 def emulator(protocol: Protocol, num_envs: int, threads: int, **screen: Any) -> AtariVectorEnv:
     if num_envs < 1:  # the emulator would crash
         raise InputError(f"the number of games must be 1 or more, not {num_envs}")
@@ -71,6 +76,7 @@ def emulator(protocol: Protocol, num_envs: int, threads: int, **screen: Any) -> 
         repeat_action_probability=protocol.sticky_actions,
         noop_max=protocol.noop_max,
         max_num_frames_per_episode=protocol.max_frames,
+        full_action_space=protocol.full_action_space,
         autoreset_mode="SameStep",  # the default spends a step on each reset
         reward_clipping=False,  # the default hides the score
         use_fire_reset=False,
@@ -78,9 +84,21 @@ def emulator(protocol: Protocol, num_envs: int, threads: int, **screen: Any) -> 
     )
 
 
-def action_names(protocol: Protocol) -> list[str]:
-    """The game's own action set, in the order in which agents number it."""
-    return [action.name for action in emulator(protocol, 1, 1).ale.get_action_set()]
+@functools.cache
+def action_names(protocol: Protocol) -> tuple[str, ...]:
+    """In the order in which agents number them."""
+    return tuple(action.name for action in emulator(protocol, 1, 1).ale.get_action_set())
+
+
+def without_rollover(rewards: np.ndarray) -> np.ndarray:
+    """A score that passes its counter's last digit starts again from 0, which the emulator pays as a huge loss.
+
+    Counters have five digits or more here, since a true loss can reach 10,000: Skiing's for missed gates.
+    """
+    if rewards.min() > -50_000:
+        return rewards
+    counter = 10 ** np.ceil(np.log10(np.maximum(-rewards, 1))).astype(np.int64)
+    return np.where(rewards > -50_000, rewards, rewards + counter)
 
 
 def game_seeds(seed: Sequence[int], count: int) -> np.ndarray:
@@ -101,7 +119,7 @@ class Step(NamedTuple):
     """What one action did in each environment."""
 
     frames: np.ndarray  # (E, 84, 84) the screen that followed: a finished game's last, not the next one's first
-    rewards: np.ndarray  # (E,) clipped to ±1
+    rewards: np.ndarray  # (E,) in the game's own points
     terminated: np.ndarray  # (E,) the game ended by its own rules
     life_lost: np.ndarray  # (E,)
     game_over: np.ndarray  # (E,) terminated or at the frame cap
@@ -134,6 +152,7 @@ class Atari:
             raise RuntimeError("recv() without send()")
         self.sent, lives = False, self.info["lives"]
         self.obs, rewards, terminated, truncated, self.info = self.env.recv()
+        rewards = without_rollover(rewards)
         self.scores += rewards
         self.lengths += 1
         game_over, frames, games = terminated | truncated, self.obs[:, -1].copy(), []
@@ -142,7 +161,7 @@ class Atari:
             games.append(Game(i, float(self.scores[i]), int(self.lengths[i]), not terminated[i]))
             self.scores[i] = self.lengths[i] = 0
         life_lost = (self.info["lives"] < lives) & ~game_over
-        return Step(frames, np.sign(rewards).astype(np.float32), terminated, life_lost, game_over, games)
+        return Step(frames, rewards.astype(np.float32), terminated, life_lost, game_over, games)
 
 
 class Playthrough(NamedTuple):
@@ -151,37 +170,70 @@ class Playthrough(NamedTuple):
     score: float
     truncated: bool
     seed: int
-    actions: np.ndarray
+    actions: np.ndarray  # (T,)
+    outcomes: Step  # with a row for each action, and no frames
+    seen: dict[int, np.ndarray]  # some evenly spaced steps, and what the agent saw before each
+
+
+class Player:
+    """One ε-greedy game on an emulator of its own."""
+
+    def __init__(self, protocol: Protocol, seed: int, epsilon: float, keep: int) -> None:
+        self.env = Atari(protocol, np.array([seed]))
+        self.rng = np.random.default_rng(seed)
+        self.seed = seed
+        self.epsilon = epsilon
+        self.keep = keep
+        self.stride = 1
+        self.seen: dict[int, np.ndarray] = {}
+        self.actions: list[int] = []
+        self.outcomes: list[tuple[float, bool, bool, bool]] = []
+
+    def send(self, greedy: int) -> None:
+        if self.keep and len(self.actions) % self.stride == 0:
+            self.seen[len(self.actions)] = self.env.obs[0].copy()
+            if len(self.seen) > self.keep:
+                self.stride *= 2
+                self.seen = {t: obs for t, obs in self.seen.items() if t % self.stride == 0}
+        explore = self.rng.random() < self.epsilon
+        self.actions.append(int(self.rng.integers(self.env.num_actions) if explore else greedy))
+        self.env.send(np.array(self.actions[-1:]))
+
+    def recv(self) -> Playthrough | None:
+        """The whole game, once it has ended."""
+        step = self.env.recv()
+        self.outcomes.append((step.rewards[0], step.terminated[0], step.life_lost[0], step.game_over[0]))
+        if not step.games:
+            return None
+        rewards, terminated, life_lost, game_over = map(np.array, zip(*self.outcomes, strict=True))
+        outcomes = Step(step.frames[:0], rewards, terminated, life_lost, game_over, step.games)
+        (game,) = step.games
+        return Playthrough(game.score, game.truncated, self.seed, np.array(self.actions), outcomes, self.seen)
 
 
 def play(
-    policy: Callable[[np.ndarray], np.ndarray], protocol: Protocol, episodes: int, seed: int, epsilon: float
+    policy: Callable[[np.ndarray], np.ndarray],
+    protocol: Protocol,
+    episodes: int,
+    seed: int,
+    epsilon: float,
+    keep: int = 0,
 ) -> list[Playthrough]:
-    """Play whole games, ε-greedily. Each has its own emulator and is played out, so short ones are not favoured."""
-    seeds, played = game_seeds((seed, 1, 1), episodes), {}  # (seed, 0, step) are the training games
-    waiting, running = list(range(episodes)), dict[int, tuple[Atari, np.random.Generator, list[int]]]()
+    """Play whole games, each to its end, so that short ones are not favoured. Each keeps up to `keep` of its states."""
+    waiting = list(enumerate(game_seeds((seed, 1, 1), episodes).tolist()))  # (seed, 0, step) are the training games
+    running, played = dict[int, Player](), {}
     while waiting or running:
         while waiting and len(running) < 16:
-            i = waiting.pop(0)
-            running[i] = Atari(protocol, seeds[i : i + 1]), np.random.default_rng(seeds[i]), []
-        greedy = policy(np.concatenate([env.obs for env, _, _ in running.values()]))
-        for action, (env, rng, actions) in zip(greedy, running.values(), strict=True):
-            actions.append(int(rng.integers(env.num_actions) if rng.random() < epsilon else action))
-            env.send(np.array(actions[-1:]))
-        for i, (env, _, actions) in list(running.items()):
-            for game in env.recv().games:
-                played[i] = Playthrough(game.score, game.truncated, int(seeds[i]), np.array(actions))
-                del running[i]
-    return [played[i] for i in range(episodes)]
-
-
-def retrace(protocol: Protocol, game: Playthrough) -> Iterator[tuple[np.ndarray, Step]]:
-    """What the agent saw before each action, (4, 84, 84), and what the action did."""
-    env = Atari(protocol, np.array([game.seed]))
-    for action in game.actions:
-        obs = env.obs[0]
-        env.send(np.array([action]))
-        yield obs, env.recv()
+            number, game_seed = waiting.pop(0)
+            running[number] = Player(protocol, game_seed, epsilon, keep)
+        greedy = policy(np.concatenate([player.env.obs for player in running.values()]))
+        for action, player in zip(greedy, running.values(), strict=True):
+            player.send(action)
+        for number, player in list(running.items()):
+            if game := player.recv():
+                played[number] = game
+                del running[number]
+    return [played[number] for number in range(episodes)]
 
 
 def screens(protocol: Protocol, game: Playthrough) -> Iterator[np.ndarray]:
@@ -191,36 +243,3 @@ def screens(protocol: Protocol, game: Playthrough) -> Iterator[np.ndarray]:
     for action in game.actions:
         yield obs[0, 0]
         obs = twin.step(np.array([action]))[0]
-
-
-def check_video_encoder() -> None:
-    try:
-        found = shutil.which(imageio_ffmpeg.get_ffmpeg_exe())
-    except RuntimeError:
-        found = None
-    if not found:
-        raise InputError("video needs ffmpeg, which was not found: install it, or name it in IMAGEIO_FFMPEG_EXE")
-
-
-def write_video(path: Path, images: Iterable[np.ndarray]) -> None:
-    """An MP4 or a GIF with one image an agent step, which plays at the game's real speed."""
-    gif = {"codec": "gif", "pix_fmt_out": "pal8", "output_params": ["-vf", GIF_PALETTE]}
-    options = gif if path.suffix.lower() == ".gif" else {"quality": 8}
-    writer = None
-    try:
-        for image in images:
-            if writer is None:
-                size = image.shape[1::-1]
-                writer = imageio_ffmpeg.write_frames(
-                    str(path.absolute()),
-                    size,
-                    fps=STEPS_PER_SECOND,
-                    macro_block_size=2,
-                    ffmpeg_log_level="error",
-                    **options,
-                )
-                writer.send(None)
-            writer.send(np.ascontiguousarray(image))
-    finally:
-        if writer is not None:
-            writer.close()

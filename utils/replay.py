@@ -1,4 +1,4 @@
-"""A replay buffer that stores each screen once, gives n-step transitions and saves itself.
+"""A replay buffer that stores each screen once, gives n-step transitions and saves its own screens.
 
 It is a ring of observations, numbered in order of arrival. A slot holds one screen, the numbers of the four
 screens of its stack, and the step taken from it, with the number of the observation that followed. The last
@@ -6,26 +6,23 @@ screen of a game has no successor, and neither has the newest one of a game in p
 the successors, so it cannot cross into another game, a resume's cut or the ring's seam.
 """
 
-import io
-import os
-import pickle
 import shutil
-import zipfile
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 
-from . import InputError
+from . import InputError, hardware
+from .files import load_screens, save_screens
 
 SCREEN, STACK = 84, 4
 NONE = -1  # no successor; in a stack, the blank before a game's first screen
 SLOT = np.dtype([("stack", "i8", STACK), ("next", "i8"), ("action", "i8"), ("reward", "f4"), ("terminal", "?")])
 SLOT_BYTES = SCREEN * SCREEN + SLOT.itemsize
 CHUNK = 10_000  # screens in one checkpoint file, at most
+PACKED_BYTES = 400  # of a screen on disk, in a game that packs badly
 HEADROOM = 600_000_000  # bytes left for the networks, the batches and a checkpoint on its way to disk
 
 
@@ -35,23 +32,35 @@ class Batch(NamedTuple):
     rewards: Tensor  # (B,) the discounted sum over up to n steps
     discounts: Tensor  # (B,) g: γ to the power of those steps, or 0 if they reached a terminal
     next_obs: Tensor  # (B, 4, 84, 84) uint8
+    ids: Tensor = torch.zeros(0, dtype=torch.long)  # (B,) each transition's number in the replay; its slot is id % size
 
 
 class ReplayBuffer:
     def __init__(
-        self, size: int, num_envs: int, n_step: int, gamma: float, device: torch.device, total_steps: int = 2**60
+        self,
+        size: int,
+        num_envs: int,
+        n_step: int,
+        gamma: float,
+        device: torch.device,
+        total_steps: int = 2**60,
+        allow_gpu: bool = True,
     ) -> None:
         if size < 16 * num_envs:
             raise InputError(f"--buffer-size must be {16 * num_envs} or more for {num_envs} environments")
         self.most = most_screens(total_steps, num_envs)
         size = min(size, self.most)
-        on_gpu = device.type == "cuda" and size * SLOT_BYTES < torch.cuda.mem_get_info(device)[0] / 2
-        if not on_gpu and size * SLOT_BYTES > (room := max(0, free_memory() - HEADROOM)):
+        on_gpu = allow_gpu and device.type == "cuda"
+        on_gpu = on_gpu and fits_on_gpu(size * SLOT_BYTES, torch.cuda.mem_get_info(device)[0])
+        if not on_gpu and size * SLOT_BYTES > (room := max(0, hardware.free_memory() - HEADROOM)):
             raise InputError(
                 f"the replay needs {size * SLOT_BYTES / 1e9:.1f} GB of memory and {room / 1e9:.1f} GB is free: "
                 f"--buffer-size {int(0.9 * room / SLOT_BYTES) // 1000 * 1000} would fit"
             )
-        self.size, self.n_step, self.gamma, self.device = size, n_step, gamma, device
+        self.size = size
+        self.n_step = n_step
+        self.gamma = gamma
+        self.device = device
         self.frames = torch.empty(size + 1, SCREEN, SCREEN, dtype=torch.uint8, device=device if on_gpu else "cpu")
         self.frames[size] = 0  # the blank screen
         self.slots = np.zeros(size, SLOT)
@@ -60,11 +69,12 @@ class ReplayBuffer:
 
     def clear(self) -> None:
         self.count = 0  # observations ever stored
-        self.chunks: list[tuple[int, int]] = []  # the ranges of them that are on disk
+        self.first = 0  # those before this were lost before the last `load`
+        self.chunks: list[tuple[int, int, str]] = []  # the ranges of them that are on disk, and their files
 
     @property
     def oldest(self) -> int:
-        return max(0, self.count - self.size)
+        return max(self.first, self.count - self.size)
 
     def start(self, obs: np.ndarray, where: np.ndarray | None = None) -> None:
         """Begin new games from their first observations, in all environments or `where` a mask is set."""
@@ -94,11 +104,14 @@ class ReplayBuffer:
         return (slots["next"] != NONE) & ((slots["stack"] >= self.oldest) | (slots["stack"] == NONE)).all(1)
 
     def sample(self, batch_size: int, rng: np.random.Generator) -> Batch:
-        """Transitions drawn uniformly, with replacement."""
-        ids = rng.integers(self.oldest, self.count, batch_size)
+        return self.transitions(self.draw(batch_size, rng))
+
+    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """The ids of transitions, uniformly and with replacement."""
+        ids = rng.integers(self.oldest, self.count, count)
         for _ in range(10_000):
             if not (redraw := ~self.usable(ids)).any():
-                return self.transitions(ids)
+                return ids
             ids[redraw] = rng.integers(self.oldest, self.count, redraw.sum())
         raise RuntimeError("the replay holds no transition yet")
 
@@ -110,60 +123,55 @@ class ReplayBuffer:
             rewards += going * discounts * slots["reward"]
             discounts *= np.where(going, self.gamma * ~slots["terminal"], 1)
             last = np.where(going, slots["next"], last)
-        numbers = (move(x, self.device) for x in (self.slots["action"][ids % self.size], rewards, discounts))
-        return Batch._make((self._stacks(ids), *numbers, self._stacks(last)))
+        return Batch(
+            obs=self._stacks(ids),
+            actions=move(self.slots["action"][ids % self.size], self.device),
+            rewards=move(rewards, self.device),
+            discounts=move(discounts, self.device),
+            next_obs=self._stacks(last),
+            ids=move(ids, self.device),
+        )
+
+    def newest_obs(self) -> Tensor:
+        """What each environment shows now, on the device. (E, 4, 84, 84) uint8"""
+        return self._stacks(self.newest)
 
     def _stacks(self, ids: np.ndarray) -> Tensor:
-        stacks = self.slots["stack"][ids % self.size].T  # (4, B)
+        stacks = self.slots["stack"][ids % self.size]  # (B, 4)
         rows = move(np.where(stacks == NONE, self.size, stacks % self.size).ravel(), self.frames.device)
-        screens = move(self.frames.index_select(0, rows), self.device).unflatten(0, (STACK, -1))
-        return torch.stack(screens.unbind(), -1).permute(0, 3, 1, 2)  # channels last, as convolutions want it
+        return channels_last(move(self.frames.index_select(0, rows), self.device))
 
-    # A checkpoint is `state.pt` and the files of screens that it lists. Screens never change, so each is written
-    # once. Replacing `state.pt` is the one step that commits a save: until then the previous one is whole.
-
-    def save(self, folder: Path, run_id: str, trainer: dict[str, Any]) -> None:
-        """Save the buffer, and with it the trainer's own state, which `load` hands back."""
+    def save(self, folder: Path, name: str) -> dict[str, Any]:
+        """Write the screens that are new since the last save, and give the rest as a state for `load`."""
         folder.mkdir(exist_ok=True)
         chunks = [chunk for chunk in self.chunks if chunk[1] > self.oldest]
         for start in range(chunks[-1][1] if chunks else self.oldest, self.count, CHUNK):
-            chunks.append((start, min(start + CHUNK, self.count)))
-            rows = torch.arange(*chunks[-1], device=self.frames.device) % self.size
-            with chunk_path(folder, chunks[-1]).open("wb") as file:
-                np.savez(file, frames=self.frames.index_select(0, rows).cpu().numpy())
-                file.flush()
-                os.fsync(file.fileno())
-        slots = torch.from_numpy(self.slots[: self.count].view(np.uint8)).clone()
-        state = {"run_id": run_id, "trainer": trainer, "count": self.count, "chunks": chunks, "slots": slots}
-        save_tensors(folder / "state.pt", state)
+            end = min(start + CHUNK, self.count)
+            file = f"frames-{name}-{start:010d}-{end:010d}.zst"
+            rows = torch.arange(start, end, device=self.frames.device) % self.size
+            save_screens(folder / file, self.frames.index_select(0, rows).cpu().numpy())
+            chunks.append((start, end, file))
         self.chunks = chunks
-        for path in set(folder.glob("frames-*.npz")) - {chunk_path(folder, chunk) for chunk in chunks}:
-            path.unlink()
+        slots = torch.from_numpy(self.slots[: self.count].view(np.uint8)).clone()
+        return {"count": self.count, "first": self.oldest, "chunks": chunks, "slots": slots}
 
-    def load(self, folder: Path, run_id: str) -> dict[str, Any] | None:
-        """Restore the last save, if there is one. Call `start` next: the games in progress are gone."""
-        if not (folder / "state.pt").exists():
-            return None
-        state = load_tensors(folder / "state.pt")
-        if state.get("run_id") != run_id:
-            raise InputError(f"the checkpoint in {folder} belongs to another run")
-        self.count, self.chunks = state["count"], state["chunks"]
-        self.slots[: self.count].view(np.uint8)[:] = state["slots"].numpy()
-        for start, end in self.chunks:
-            path = chunk_path(folder, (start, end))
-            try:
-                with path.open("rb") as file:
-                    frames = torch.from_numpy(np.load(file)["frames"])  # checks the archive's CRC
-            except DAMAGE as error:
-                raise InputError(f"{path} is missing or damaged") from error
+    def load(self, folder: Path, state: dict[str, Any]) -> None:
+        """Restore a save, which a smaller ring may have made. Call `start` next: the games in progress are gone."""
+        slots = state["slots"].numpy().view(SLOT) if state["count"] else self.slots[:1]
+        self.count = state["count"]
+        self.chunks = state["chunks"]
+        self.first = max(state.get("first", 0), self.count - len(slots))
+        ids = np.arange(self.oldest, self.count)
+        self.slots[ids % self.size] = slots[ids % len(slots)]
+        for start, end, file in self.chunks:
+            frames = torch.from_numpy(load_screens(folder / Path(file).name))
             rows = torch.arange(max(start, self.oldest), end, device=self.frames.device) % self.size
             self.frames.index_copy_(0, rows, frames[-len(rows) :].to(self.frames.device))
-        return state["trainer"]
 
     def check_disk(self, folder: Path, other_bytes: int) -> None:
         """Refuse a disk that checkpoints could fill. During a save it holds two, at worst with nothing shared."""
         screens = min(self.most, 2 * self.size + CHUNK)
-        need = screens * SCREEN * SCREEN + 2 * (self.slots.nbytes + other_bytes)
+        need = screens * PACKED_BYTES + 2 * (self.slots.nbytes + other_bytes)
         need -= sum(path.stat().st_size for path in folder.glob("*"))
         free = shutil.disk_usage(next(p for p in folder.absolute().parents if p.exists())).free
         if need > free:
@@ -174,8 +182,12 @@ class ReplayBuffer:
 
 
 def most_screens(steps: int, num_envs: int) -> int:
-    """Room for a whole run: a screen for each step, and one more for each game. Checkpoints rely on this figure."""
+    """Room for a whole run: a screen for each step, and one more for each game."""
     return steps * 17 // 16 + 16 * num_envs
+
+
+def fits_on_gpu(replay_bytes: int, free_bytes: int) -> bool:
+    return replay_bytes < free_bytes / 2
 
 
 def move(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
@@ -184,45 +196,11 @@ def move(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" and tensor.is_cpu else tensor
 
 
-def free_memory(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
-    """Bytes that this process may still take, within the limit of any container or Slurm job around it."""
-    free = [psutil.virtual_memory().available]
-    for line in membership.read_text().splitlines() if membership.exists() else []:
-        group = PurePosixPath(line.split(":", 2)[2].lstrip("/"))
-        for level in group, *group.parents:
-            for limit in cgroups / level / "memory.max", cgroups / "memory" / level / "memory.limit_in_bytes":
-                if limit.exists() and (text := limit.read_text().strip()).isdigit():
-                    free.append(int(text) - psutil.Process().memory_info().rss)
-    return min(free)
+def channels_last(screens: Tensor) -> Tensor:
+    """Screens, four to a stack, as (B, 4, 84, 84) with each pixel's four bytes together, as convolutions want them.
 
-
-DAMAGE = (FileNotFoundError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile, pickle.PickleError)
-
-
-def chunk_path(folder: Path, chunk: tuple[int, int]) -> Path:
-    return folder / f"frames-{chunk[0]:010d}-{chunk[1]:010d}.npz"
-
-
-def replace_file(path: Path, content: bytes) -> None:
-    """Write a file so that a crash or a full disk leaves either the old content or the new."""
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
-
-
-def save_tensors(path: Path, state: dict[str, Any]) -> None:
-    torch.save(state, buffer := io.BytesIO())
-    replace_file(path, buffer.getvalue())
-
-
-def load_tensors(path: Path) -> dict[str, Any]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if member := archive.testzip():  # torch.load does not check the CRCs
-                raise zipfile.BadZipFile(member)
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except DAMAGE as error:
-        raise InputError(f"{path} is missing or damaged") from error
+    That transposes each stack. So does a channel shuffle, whose kernel is ten times as fast as a copy's.
+    """
+    rows = screens.reshape(1, -1, 1, STACK * SCREEN * SCREEN).permute(0, 3, 1, 2)
+    shuffled = torch.nn.functional.channel_shuffle(rows, STACK).permute(0, 2, 3, 1)
+    return shuffled.reshape(-1, SCREEN, SCREEN, STACK).permute(0, 3, 1, 2)

@@ -12,13 +12,14 @@ import numpy as np
 from utils import InputError
 
 Table = dict[int, dict[int, list[Any]]]  # state -> action -> [(probability, next state, reward, terminated[, sd])]
+Starts = dict[int, float]  # state -> odds
 MAX_CELLS = 1_000_000  # states x actions x outcomes
 MAX_HORIZON = 20_000  # steps within which rewards must stop mattering
 
 
 @dataclass
 class Problem:
-    """Every array is (states, actions, outcomes). Play starts in state 0."""
+    """Every array but `starts` is (states, actions, outcomes)."""
 
     gamma: float
     probabilities: np.ndarray
@@ -26,9 +27,10 @@ class Problem:
     rewards: np.ndarray
     discounts: np.ndarray  # γ, or 0 where the outcome ends the episode
     reward_stds: np.ndarray
+    starts: np.ndarray  # the odds that play starts in each state
 
     @classmethod
-    def from_table(cls, table: Table, gamma: float) -> "Problem":
+    def from_table(cls, table: Table, gamma: float, starts: Starts | None = None) -> "Problem":
         outcomes = max(len(rows) for actions in table.values() for rows in actions.values())
         if len(table) * len(table[0]) * outcomes > MAX_CELLS:
             raise InputError(f"the table is too large: states x actions x outcomes may be {MAX_CELLS:,} at most")
@@ -39,7 +41,11 @@ class Problem:
                     cells[: len(row), state, action, k] = row
         probabilities, next_states, rewards, terminated, stds = cells
         probabilities /= probabilities.sum(-1, keepdims=True)
-        return cls(gamma, probabilities, next_states.astype(int), rewards, gamma * (1 - terminated), stds)
+        odds = np.zeros(len(table))
+        for state, chance in (starts or {0: 1}).items():
+            odds[state] = chance
+        discounts = gamma * (1 - terminated)
+        return cls(gamma, probabilities, next_states.astype(int), rewards, discounts, stds, odds / odds.sum())
 
     def q_values(self, policy: np.ndarray | None = None) -> np.ndarray:
         """By value iteration: of a policy, or of the best one. (states, actions)"""
@@ -51,13 +57,18 @@ class Problem:
                 return q
         raise InputError(f"values do not settle within {MAX_HORIZON:,} steps: use a lower --gamma")
 
-    def simulate(self, policy: np.ndarray, first_action: int, episodes: int = 400_000) -> np.ndarray:
-        """Discounted returns from state 0, taking `first_action` and then following the policy."""
-        rng, cumulative = np.random.default_rng(0), self.probabilities.cumsum(-1)[..., :-1]
+    def simulate(self, policy: np.ndarray, states: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """The discounted return of an episode from each of these states, with that action and then the policy."""
+        episodes = len(states)
+        rng, outcomes = np.random.default_rng(0), self.probabilities.shape[-1]
+        # The odds of pair k of a state and an action add up from k to k + 1, so one search draws every outcome.
+        cumulative = self.probabilities.reshape(-1, outcomes).cumsum(-1)
+        cumulative = (cumulative / cumulative[:, -1:] + np.arange(len(cumulative))[:, None]).ravel()
         returns, alive, weights = np.zeros(episodes), np.arange(episodes), np.ones(episodes)
-        states, actions = np.zeros(episodes, int), np.full(episodes, first_action)
         for _ in range(MAX_HORIZON):
-            cell = states, actions, (rng.random((len(alive), 1)) >= cumulative[states, actions]).sum(1)
+            pairs = states * self.probabilities.shape[1] + actions
+            drawn = np.searchsorted(cumulative, pairs + rng.random(len(alive)), side="right") - pairs * outcomes
+            cell = states, actions, drawn.clip(max=outcomes - 1)
             noise = self.reward_stds[cell] * rng.standard_normal(len(alive)) if self.reward_stds.any() else 0
             returns[alive] += weights * (self.rewards[cell] + noise)
             weights = weights * self.discounts[cell]
@@ -70,7 +81,8 @@ class Problem:
 
     def reachable(self) -> np.ndarray:
         """The states in which an agent can come to act."""
-        seen, frontier = {0}, [0]
+        frontier = np.flatnonzero(self.starts).tolist()
+        seen = set(frontier)
         while frontier:
             state = frontier.pop()
             found = set(self.next_states[state][self.probabilities[state] * self.discounts[state] > 0].tolist())
@@ -92,6 +104,7 @@ def built_in() -> dict[str, Problem]:
     branch: Table = {0: {0: [(0.5, 1, 0, False), (0.5, 2, 0, False)]}}
     branch |= {1: {0: [(1, 0, 0.8, True)]}, 2: {0: [(1, 0, 0.3, True)]}}
     lake: Any = gymnasium.make("FrozenLake-v1", is_slippery=True).unwrapped
+    cliff: Any = gymnasium.make("CliffWalking-v1").unwrapped
     return {
         "point": chain([0, 0], [(1, 1)]),
         "bimodal": chain([0, 0], [(0.5, -2), (0.5, 3)], std=0.2),
@@ -103,24 +116,42 @@ def built_in() -> dict[str, Problem]:
         "mdp2": Problem.from_table(branch, 1.0),
         "mdp3": chain([0, 0, 0], [(0.5, -2), (0.5, 2)], gamma=1.0, std=1),
         "frozenlake": Problem.from_table(lake.P, 0.99),
+        "cliff": Problem.from_table(cliff.P, 0.99, {int(cliff.start_state_index): 1}),
     }
 
 
-def from_file(path: Path, gamma: float) -> Problem:
-    """A table in gymnasium's toy-text layout: {state: {action: [[probability, next state, reward, terminated]]}}."""
+def from_file(path: Path, gamma: float, start: list[int] | None = None) -> Problem:
+    """A table in gymnasium's toy-text layout: {state: {action: [[probability, next state, reward, terminated]]}}.
+
+    Play starts in any of `start` alike, or else as the table's key "start" says, or else in state 0.
+    """
     if not 0 <= gamma <= 1:
         raise InputError(f"--gamma must be from 0 to 1, not {gamma}")
     try:
         raw = json.loads(path.read_bytes())
     except ValueError as error:
         raise InputError(f"{path} is not JSON: {error}") from error
+    stated = raw.pop("start", 0) if isinstance(raw, dict) else 0
     table: Table = {}
     for state, actions in enumerate(numbered(raw, f"{path}:", "state")):
         table[state] = dict(enumerate(numbered(actions, f"{path}: state {state}:", "action", len(table.get(0, ())))))
         for action, rows in table[state].items():
             if fault := fault_in(rows, len(raw)):
                 raise InputError(f"{path}: state {state}, action {action}: {fault}")
-    return Problem.from_table(table, gamma)
+    if start:
+        stated = {str(state): 1 / len(set(start)) for state in start}
+    return Problem.from_table(table, gamma, starts_of(stated, len(table), path))
+
+
+def starts_of(stated: Any, num_states: int, path: Path) -> Starts:
+    """From a state, from a list of every state's odds, or from an object of some states' odds."""
+    if isinstance(stated, list) and len(stated) != num_states:
+        raise InputError(f"{path}: a list as start must hold the odds of all {num_states} states")
+    odds = dict(enumerate(stated)) if isinstance(stated, list) else stated if isinstance(stated, dict) else {stated: 1}
+    rows = [[chance, int(state) if str(state).isdecimal() else state, 0, False] for state, chance in odds.items()]
+    if fault := fault_in(rows, num_states):
+        raise InputError(f"{path}: start: {fault.replace('next state', 'state')}")
+    return {int(state): chance for chance, state, _, _ in rows}
 
 
 def numbered(mapping: Any, where: str, kind: str, count: int = 0) -> list[Any]:

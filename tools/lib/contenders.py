@@ -12,15 +12,17 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import psutil
 import torch
 from tqdm import tqdm
 
-from tools import scripts
-from utils import InputError, atari
+from tools.lib import scripts
+from utils import InputError, atari, hardware
+from utils.files import save_tensors
+from utils.monitor import Monitor
 from utils.replay import Batch, ReplayBuffer
 
 EPSILON, WARM_UP_STEPS, BUFFER_SIZE = 0.01, 256, 20_000  # ε is at its floor, where acting costs the most
@@ -74,30 +76,47 @@ def add_screens(buffer: ReplayBuffer, obs: np.ndarray, count: int) -> None:
 
 
 def script(meter: Meter, game: str, threads: int, folder: str, name: str, flags: list[str], fill: bool) -> None:
-    """A script's own `main`, with stopwatches on the calls that its loop makes."""
-    module: Any = scripts.load(name)
-    envs: Any = atari.Atari
-    buffers: Any = ReplayBuffer
-    recv, start, make_update = meter.timed("emulator", envs.recv), buffers.start, module.make_update
+    """A script's own `train`, which is handed a monitor and a replay that hold stopwatches."""
 
-    def recv_and_tick(self: atari.Atari) -> atari.Step:
-        outcome = recv(self)
-        meter.tick(len(self.obs))
-        return outcome
+    class TimedMonitor(Monitor):
+        send = meter.timed("emulator", Monitor.send)
 
-    def fill_and_start(self: ReplayBuffer, obs: np.ndarray, where: np.ndarray | None = None) -> None:
-        start(self, obs, where)
-        if fill and self.count < self.size:
-            add_screens(self, obs, self.size)
+        def recv(self) -> atari.Step:
+            outcome = meter.timed("emulator", super().recv)()
+            meter.tick(len(self.obs))
+            return outcome
 
-    envs.recv, envs.send, buffers.start = recv_and_tick, meter.timed("emulator", envs.send), fill_and_start
-    buffers.sample = meter.timed("sampling", buffers.sample)
-    module.Agent.q_values = meter.timed("acting", module.Agent.q_values)
-    module.make_update = lambda *parts: meter.timed("update", make_update(*parts))
-    sys.argv = [name, f"--env-id={game}", f"--threads={threads}", f"--run-dir={folder}", "--checkpoint-seconds=1e9"]
-    sys.argv += [f"--learning-starts={WARM_UP_STEPS}", f"--start-e={EPSILON}", f"--end-e={EPSILON}"]
-    sys.argv += [f"--buffer-size={BUFFER_SIZE}", *flags]
-    module.main()
+        def __enter__(self) -> Self:
+            optimizer = self.state["optimizer"]
+            optimizer.step = meter.timed("update", optimizer.step)
+            return super().__enter__()
+
+    class TimedReplay(ReplayBuffer):
+        sample = meter.timed("sampling", ReplayBuffer.sample)
+
+        def start(self, obs: np.ndarray, where: np.ndarray | None = None) -> None:
+            super().start(obs, where)
+            if fill and self.count < self.size:
+                add_screens(self, obs, self.size)
+
+    module: Any = scripts.load(name)  # a copy of its own
+    module.Monitor = TimedMonitor
+    module.ReplayBuffer = TimedReplay
+    module.greedy_actions = meter.timed("acting", module.greedy_actions)
+    module.backward = meter.timed("update", module.backward)
+    common = {
+        "env-id": game,
+        "threads": threads,
+        "run-dir": folder,
+        "checkpoint-seconds": 1e9,
+        "eval-episodes": 0,
+        "learning-starts": WARM_UP_STEPS,
+        "start-e": EPSILON,
+        "end-e": EPSILON,
+        "buffer-size": BUFFER_SIZE,
+    }
+    hardware.tune_process()
+    module.train(scripts.parse_flags(module, [*(f"--{flag}={value}" for flag, value in common.items()), *flags]))
 
 
 def emulator(meter: Meter, game: str, threads: int, folder: str) -> None:
@@ -134,11 +153,13 @@ def plain_c51(meter: Meter, game: str, threads: int, folder: str) -> None:
     from stable_baselines3.common.torch_layers import NatureCNN
 
     class PlainEncoder(NatureCNN):
+        num_features = 512
+
         def forward(self, obs: torch.Tensor) -> torch.Tensor:
             return super().forward(obs / 255.0)
 
     c51, env, rng = scripts.load("c51_atari.py"), wrapped_env(game), np.random.default_rng(0)
-    agent = c51.Agent(PlainEncoder(env.observation_space), 512, int(env.action_space.n), c51.Args()).to(DEVICE)
+    agent = c51.make_agent(c51.Args(), int(env.action_space.n), PlainEncoder(env.observation_space)).to(DEVICE)
     target, optimizer = copy.deepcopy(agent), torch.optim.Adam(agent.parameters(), 2.5e-4, eps=0.01 / 32)
     buffer, obs = PlainBuffer(BUFFER_SIZE, env.observation_space, env.action_space, DEVICE), env.reset()
     for step in itertools.count():
@@ -152,7 +173,7 @@ def plain_c51(meter: Meter, game: str, threads: int, folder: str) -> None:
             data = buffer.sample(32)
             numbers = data.actions[:, 0], data.rewards[:, 0], 0.99 * (1 - data.dones[:, 0])
             optimizer.zero_grad()
-            agent.loss(Batch._make((data.observations, *numbers, data.next_observations)), target).backward()
+            agent.loss(Batch(data.observations, *numbers, data.next_observations), target).mean().backward()
             optimizer.step()
         meter.tick(1)
 
@@ -167,38 +188,54 @@ def serve(line: Connection, contender: Callable[..., None], game: str, threads: 
         line.send(str(refusal).removeprefix("error: "))
 
 
+class NoEncoder(torch.nn.Identity):
+    num_features = 512
+
+
 def head_costs(name: str, num_actions: int) -> Iterator[dict[str, float]]:
     """Turn by turn, the time of an update with no encoder, and the memory of the tensors kept for its backward pass."""
     module = scripts.load(name)
     args = module.Args(screen_shift=0)  # features stand in for the screens
-    agent = module.Agent(torch.nn.Identity(), 512, num_actions, args).to(DEVICE)
-    update = module.make_update(agent, copy.deepcopy(agent), torch.optim.Adam(agent.parameters(), fused=True))
+    agent = module.make_agent(args, num_actions, NoEncoder()).to(DEVICE)
+    target = copy.deepcopy(agent).eval()
+    optimizer = torch.optim.Adam(agent.parameters(), fused=True)
     features, numbers = torch.rand(args.batch_size, 512, device=DEVICE), torch.rand(args.batch_size, device=DEVICE)
-    batch, kept = (features.requires_grad_(), numbers.long(), numbers, numbers, features), {}
+    batch, kept = Batch(features.requires_grad_(), numbers.long(), numbers, numbers, features), {}
+
+    def update() -> torch.Tensor:
+        losses = module.backward(agent, target, batch)
+        optimizer.step()
+        return losses
 
     def keep(tensor: torch.Tensor) -> torch.Tensor:
         kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        update(*batch)
+        update()
     while True:
         start = time.perf_counter()
-        torch.stack([update(*batch) for _ in range(20)]).cpu()
+        torch.stack([update() for _ in range(20)]).cpu()
         yield {"update_ms": 50 * (time.perf_counter() - start), "saved_bytes": sum(kept.values())}
 
 
-def save_times(steps: int, repeats: int) -> list[float]:
+def save_times(game: str, steps: int, repeats: int) -> list[float]:
     """Seconds for a checkpoint of a full replay of a million screens, `steps` after the last, with Nature's weights."""
-    buffer, obs = ReplayBuffer(10**6, 16, 1, 0.99, DEVICE), np.ones((16, 1, 84, 84), np.uint8)
-    buffer.start(obs)
-    add_screens(buffer, obs, buffer.size)
-    buffer.chunks, times = [(0, buffer.count)], []  # as if those were on disk already
+    buffer = ReplayBuffer(10**6, 16, 1, 0.99, DEVICE)
+    envs, rng = atari.Atari(atari.resolve(game), np.arange(16)), np.random.default_rng(0)
+    played = []
+    for _ in range(500):  # real screens, since the time to pack them depends on what they show
+        envs.send(rng.integers(envs.num_actions, size=16))
+        played.append(envs.recv().frames[:, None])
+    buffer.start(envs.obs)
+    add_screens(buffer, envs.obs, buffer.size)
+    buffer.chunks, times = [(0, buffer.count, "")], []  # as if those were on disk already
     trainer = {part: torch.rand(1_900_000) for part in ("agent", "target", "average", "first moment", "second moment")}
     for _ in range(repeats):
-        add_screens(buffer, obs, steps)
+        for obs in itertools.islice(itertools.cycle(played), steps // 16):
+            add_screens(buffer, obs, 16)
         with tempfile.TemporaryDirectory(dir=".") as folder:  # where runs go: /tmp may be in memory
             start = time.perf_counter()
-            buffer.save(Path(folder), "bench", trainer)
+            save_tensors(Path(folder, "state.pt"), trainer | buffer.save(Path(folder), "replay"))
             times.append(time.perf_counter() - start)
     return times

@@ -1,13 +1,9 @@
-"""Tables as Markdown, CSV and LaTeX, in which a name stays text whatever it holds."""
+"""Tables as Markdown and CSV, in which a name stays text whatever it holds."""
 
 import re
 
 import pandas as pd
 from tabulate import tabulate
-
-LATEX = {char: "\\" + char for char in "&%$#_{}"} | {"[": "{[}", "*": "{*}", "†": r"\dag{}", "±": r"$\pm$"}
-LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
 
 
 def one_line(text: object) -> str:
@@ -18,18 +14,9 @@ def markdown_text(text: object) -> str:
     return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", one_line(text))
 
 
-def latex_text(text: object) -> str:
-    return one_line(text).translate(str.maketrans(LATEX))
-
-
 def markdown(table: pd.DataFrame) -> str:
     cells = table.map(markdown_text).to_numpy().tolist()
     return tabulate(cells, list(map(markdown_text, table.columns)), "pipe", disable_numparse=True)
-
-
-def latex(table: pd.DataFrame) -> str:
-    cells = table.map(latex_text).to_numpy().tolist()
-    return tabulate(cells, list(map(latex_text, table.columns)), "latex_raw", disable_numparse=True)
 
 
 def csv(table: pd.DataFrame) -> str:

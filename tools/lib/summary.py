@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from results import study
-from results.study import GAMES
-from tools import compare, scores
+from tools.lib import compare, grouping, scores
+from tools.lib.compare import number
 
+GAMES = list(scores.ATARI5)
 NAMES = {
     "nfdrl": "NFDRL",
     "vf": "Value Forcing",
@@ -23,41 +23,31 @@ NAMES = {
 }
 
 
+def read(path: Path) -> pd.DataFrame:
+    return pd.read_csv(path, dtype={"commit": str})
+
+
 def named(path: Path) -> pd.DataFrame:
     """A table or its curves, with the agents' names as the manual prints them."""
-    rows = study.read(path)
-    return rows.assign(agent=rows["agent"].map(NAMES) + rows["encoder"].map({"compact": "", "nature": ", Nature"}))
+    rows = read(path)
+    line = rows["agent"].map(NAMES)
+    return rows.assign(line=line, agent=line + rows["encoder"].map({"compact": "", "nature": ", Nature"}))
 
 
 def scored(path: Path) -> pd.DataFrame:
-    """With the columns of the report's own table of runs."""
-    rows = named(path).rename(columns={"eval_return": "score", "eval_truncated": "capped", "eval_episodes": "episodes"})
-    return rows.assign(
-        normalised=list(map(scores.normalise, rows["game"], rows["score"])),
-        normalised_capped_as_random=list(map(scores.normalise, rows["game"], rows["eval_return_capped_as_random"])),
-        normalised_training=list(map(scores.normalise, rows["game"], rows["train_return_last_million"])),
-    )
+    rows = grouping.scored(named(path))
+    return rows.assign(normalised_training=list(map(scores.normalise, rows["game"], rows["train_return_last_million"])))
 
 
 def whole_agents(runs: pd.DataFrame) -> pd.DataFrame:
     return runs.groupby("agent").filter(lambda own: set(own["game"]) == set(GAMES))
 
 
-def number(score: float) -> str:
-    return f"{score:,.0f}" if abs(score) >= 100 else f"{score:.1f}"
-
-
 def headline(runs: pd.DataFrame) -> pd.DataFrame:
-    rows = []
-    for agent, own in whole_agents(runs).groupby("agent"):
-        size, games = own.loc[own["game"] == "Phoenix", "parameters"].iloc[0], own.groupby("game")
-        rows.append(
-            {"agent": agent, "parameters on Phoenix": f"{size:,}", "runs": len(own)}
-            | {game: number(seeds["score"].mean()) + " †" * bool(seeds["capped"].any()) for game, seeds in games}
-            | {"Atari-5": compare.atari5(own, "normalised_capped_as_random")}
-            | {"with stalled games as scored": compare.atari5(own, "normalised")}
-        )
-    return pd.DataFrame(rows)
+    whole = whole_agents(runs)
+    table = compare.score_table(whole).rename(columns={"parameters": "parameters on Phoenix"})
+    table.insert(2, "runs", table["agent"].map(whole["agent"].value_counts()))
+    return table.assign(**{"Atari-5": [compare.atari5(own) for _, own in compare.by_agent(whole)]})
 
 
 def lead(games: Sequence[np.ndarray]) -> np.ndarray:
@@ -76,7 +66,7 @@ def permutation_p(games: Sequence[np.ndarray], deals: int = 100_000) -> float:
     return float((1 + (abs(gaps) >= abs(lead(games)) - 1e-9).sum()) / (1 + deals))
 
 
-def pairs(runs: pd.DataFrame, measure: str = "normalised_capped_as_random") -> pd.DataFrame:
+def pairs(runs: pd.DataFrame, measure: str = "normalised") -> pd.DataFrame:
     """Each compact agent against each other."""
     agents, rows = whole_agents(runs[runs["encoder"] == "compact"]).groupby("agent"), []
     for (y, ys), (x, xs) in combinations(agents, 2):
@@ -98,19 +88,18 @@ def gaps(runs: pd.DataFrame) -> pd.DataFrame:
     compact, rows = whole_agents(runs[runs["encoder"] == "compact"]), []
     if "C51" not in set(compact["agent"]):
         return pd.DataFrame()
-    for stalls, column in ("as random", "normalised_capped_as_random"), ("as scored", "normalised"):
-        percent = 100 * compact.pivot_table(column, "agent", "game").clip(lower=0)
-        factors = (1 + percent) ** pd.Series(scores.ATARI5)
-        for agent, ratios in (factors.drop("C51") / factors.loc["C51"]).iterrows():
-            cells = {**ratios, "product": ratios.prod()}
-            rows.append({"agent": agent, "stalled games": stalls} | {key: f"{x:.2f}" for key, x in cells.items()})
+    percent = 100 * compact.pivot_table("normalised", "agent", "game").clip(lower=0)
+    factors = (1 + percent) ** pd.Series(scores.ATARI5)
+    for agent, ratios in (factors.drop("C51") / factors.loc["C51"]).iterrows():
+        cells = {**ratios, "product": ratios.prod()}
+        rows.append({"agent": agent} | {key: f"{x:.2f}" for key, x in cells.items()})
     return pd.DataFrame(rows)
 
 
 def beside_dopamine(runs: pd.DataFrame) -> pd.DataFrame:
     """Training scores over the last million frames, which is what Dopamine publishes."""
-    curves = pd.read_csv(scores.DATA / "dopamine_curves.csv")
-    theirs = curves[curves["frames"] == runs["frames"].max()].pivot(index="agent", columns="game", values="mean_score")
+    curves = scores.dopamine().query("encoder == 'Nature'")
+    theirs = curves[curves["frames"] == runs["frames"].max()].pivot(index="agent", columns="game", values="score")
     ours = whole_agents(runs).pivot_table("train_return_last_million", "agent", "game")
     both = pd.concat([ours, theirs.rename("Dopamine's {}".format)])[GAMES]
     return both.assign(**{"Atari-5": both.apply(scores.atari5_of, axis=1)}).map(number).reset_index()
@@ -129,7 +118,7 @@ def validation(runs: pd.DataFrame) -> pd.DataFrame:
         for game, own in runs.groupby("game"):
             random, human = (number(scores.BASELINES[player][game]) for player in ("random", "human"))
             cells = {
-                agent: number(seeds[column].mean()) + " †" * bool(column == "score" and seeds["capped"].any())
+                agent: number(seeds[column].mean()) + compare.stalled(seeds) * (column == "score")
                 for agent, seeds in own.groupby("agent")
             }
             rows.append({"measure": measure, "game": game, "random": random, **cells, "human": human})

@@ -1,4 +1,4 @@
-"""python -m results.build: rebuilds the manual's tables and figures from the files in this folder."""
+"""The manual's tables and figures, made from the files in results/."""
 
 import json
 import re
@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pandas as pd
 
-from results import summary
-from results.study import RESULTS
-from tools import bench, compare, report, tables, toy
+from tools.lib import bench_tables, compare, figures, plots, summary, tables, toy_tables
+from tools.lib.scripts import ROOT
+from utils import InputError
 
-ROOT, IMAGES = RESULTS.parent, RESULTS.parent / "docs" / "images"
+RESULTS, IMAGES = ROOT / "results", ROOT / "docs" / "images"
 PAGES = ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))
 TOY_NAMES = {  # by how a row's command starts; the first match counts
     "c51_atari.py": "C51",
@@ -29,7 +29,7 @@ def toy_rows() -> list[dict]:
 
 
 def toy_table(column: str, rows: list[dict]) -> pd.DataFrame:
-    return toy.table(rows, column).map("{:.3f}".format).rename_axis("agent").reset_index()
+    return toy_tables.table(rows, column).map("{:.3f}".format).rename_axis("agent").reset_index()
 
 
 def study_tables() -> dict[str, pd.DataFrame]:
@@ -59,10 +59,10 @@ def all_tables() -> dict[str, pd.DataFrame]:
         "toy-w1": toy_table("w1", rows),
         "toy-mean": toy_table("mean_error", rows),
         **study_tables(),
-        "saves": bench.save_table(speed["saves"]),
-        "heads-compact": bench.summary(compact["heads"]),
-        "head-costs": bench.head_table(speed["head_costs"]),
-    } | {section: bench.summary(speed[section]) for section in bench.SECTIONS}
+        "saves": bench_tables.save_table(speed["saves"]),
+        "heads-compact": bench_tables.summary(compact["heads"]),
+        "head-costs": bench_tables.head_table(speed["head_costs"]),
+    } | {section: bench_tables.summary(speed[section]) for section in bench_tables.SECTIONS}
 
 
 def rebuilt(page: Path, built: dict[str, pd.DataFrame]) -> str:
@@ -74,12 +74,14 @@ def rebuilt(page: Path, built: dict[str, pd.DataFrame]) -> str:
     return re.sub(r"(?s)<!-- table: (\S+) -->.*?<!-- end -->", fill, page.read_text("utf-8"))
 
 
-if __name__ == "__main__":
+def build() -> None:
+    if not IMAGES.exists():
+        raise InputError("the manual is not installed: rebuild it in a clone")
     built = all_tables()
     for page in PAGES:
         page.write_text(rebuilt(page, built), "utf-8")
-    toy.draw(toy_rows(), IMAGES / "toy.png")
-    runs = summary.scored(RESULTS / "atari5.csv")
-    strict = runs.assign(score=runs["eval_return_capped_as_random"], normalised=runs["normalised_capped_as_random"])
-    report.draw_parameters(strict, IMAGES / "atari5-parameters.png")
-    report.draw_curves(summary.named(RESULTS / "atari5-curves.csv"), "frames", IMAGES / "atari5-curves.png")
+    toy_tables.draw(toy_rows(), IMAGES / "toy.png")
+    runs, curves = summary.scored(RESULTS / "atari5.csv"), summary.named(RESULTS / "atari5-curves.csv")
+    colours = figures.colours(runs["line"])
+    figures.save(plots.parameters(runs, colours), IMAGES / "atari5-parameters.png")
+    figures.save(plots.curves(curves, "frames", colours), IMAGES / "atari5-curves.png")

@@ -8,19 +8,22 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
+from utils.flags import whole_number
+
 T = TypeVar("T")
 
 
-def count(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be 1 or more, not {text}")
-    return int(text)
+def at_least(lowest: int, most: int = 2**63 - 1) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if not lowest <= (value := whole_number(text)) <= most:
+            limit = f"{lowest} or more" if value < lowest else f"{most:,} at most"
+            raise argparse.ArgumentTypeError(f"must be {limit}, not {text}")
+        return value
+
+    return number
 
 
-def whole(text: str) -> int:
-    if int(text) < 0:
-        raise argparse.ArgumentTypeError(f"must be 0 or more, not {text}")
-    return int(text)
+count, whole = at_least(1), at_least(0)
 
 
 def path(text: str) -> Path:
@@ -38,11 +41,6 @@ def output(*suffixes: str) -> Callable[[str], Path]:
         return path(text)
 
     return file
-
-
-def cores() -> int:
-    """Those that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def progress(items: Iterable[T], total: int | None = None) -> Iterable[T]:

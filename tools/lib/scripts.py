@@ -8,11 +8,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import tyro
+from utils import InputError, flags
 
-from utils import InputError
-
-ROOT = Path(__file__).resolve().parents[1]  # the clone, or the installed package
+ROOT = Path(__file__).resolve().parents[2]  # the clone, or the installed package
 
 
 def shipped() -> list[str]:
@@ -33,28 +31,28 @@ def load(name: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"script_{path.stem}", path)
     assert spec and spec.loader
     script = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(script)
-    if missing := [part for part in ("Args", "Agent", "Encoder", "check_ranges") if not hasattr(script, part)]:
+    try:
+        spec.loader.exec_module(script)
+    except ImportError as error:
+        if error.name not in ("utils.replay", "nfdrl.utils.replay"):
+            raise
+        raise InputError(
+            f"{name} is from before version 0.2: paste its algorithm into a new copy of a script"
+        ) from error
+    if missing := [part for part in ("Args", "make_agent") if not hasattr(script, part)]:
         raise InputError(f"{name} is not a training script: it has no {missing[0]}")
     return script
 
 
-def parse_flags(script: ModuleType, flags: Sequence[str]) -> Any:
+def parse_flags(script: ModuleType, words: Sequence[str]) -> Any:
     """The script's own `Args`, as its command line would make them."""
-    args = tyro.cli(script.Args, args=flags, prog=Path(str(script.__file__)).name)
-    script.check_ranges(args)
-    return args
+    return flags.parse(script.Args, words, Path(str(script.__file__)).name)
 
 
 def split_flags(entry: str) -> tuple[str, list[str]]:
     """A script and its own flags from one argument, such as "nfdrl_atari.py --loss exact"."""
-    name, dashes, flags = entry.partition(" --")
+    name, dashes, words = entry.partition(" --")
     try:
-        return name.strip(), shlex.split(dashes + flags)
+        return name.strip(), shlex.split(dashes + words)
     except ValueError as error:
         raise InputError(f"cannot read the flags in {entry!r}: {error}") from error
-
-
-def build_agent(script: ModuleType, args: Any, num_actions: int) -> Any:
-    encoder = script.Encoder(args.encoder)
-    return script.Agent(encoder, encoder.num_features, num_actions, args)

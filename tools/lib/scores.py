@@ -1,5 +1,6 @@
 """Human-normalised scores, Atari-5, and interval estimates over seeds."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -8,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 BASELINES = pd.read_csv(DATA / "human_random.csv", index_col="game")
 # Aitchison, Sweetser and Hutter, arXiv 2210.02019: five games that estimate the median over all 57.
 ATARI5 = {
@@ -24,6 +25,20 @@ Statistic = Callable[[Sequence[np.ndarray]], np.ndarray]  # of arrays with the s
 
 def random_score(game: str) -> float:
     return BASELINES["random"].get(game, math.nan)
+
+
+def stalling_pays(game: str) -> bool:
+    """Where random play loses points, running out the clock beats it. A capped game then counts as random play."""
+    return random_score(game) < 0
+
+
+@functools.cache
+def dopamine() -> pd.DataFrame:
+    """Its published curves, with a row for each `agent`, `encoder`, `game` and `frames`."""
+    points = pd.read_csv(DATA / "dopamine.csv").melt(
+        ["agent", "encoder", "game"], var_name="frames", value_name="score"
+    )
+    return points.assign(frames=points["frames"].str.removesuffix("M").astype(int) * 10**6).dropna()
 
 
 def normalise(game: str, score: float) -> float:
@@ -43,9 +58,15 @@ def atari5_of(raw: Mapping[str, float]) -> float:
 
 def iqm(games: Sequence[np.ndarray]) -> np.ndarray:
     """The mean of the middle half of all runs. Games weigh the same, however many seeds each has."""
-    common = math.lcm(*(seeds.shape[-1] for seeds in games))
-    pooled = np.concatenate([seeds.repeat(common // seeds.shape[-1], -1) for seeds in games], -1)
-    return stats.trim_mean(pooled, 0.25, axis=-1)
+    counts = [seeds.shape[-1] for seeds in games]
+    evened = math.lcm(*counts) * len(games)  # the runs that there would be, with seeds repeated to equal counts
+    cut = (evened // 4) / evened  # whole runs, as SciPy's trim_mean and rliable cut them
+    pooled = np.concatenate(list(games), -1)
+    order = pooled.argsort(-1)
+    weights = np.repeat([1 / (count * len(games)) for count in counts], counts)[order]
+    ends = weights.cumsum(-1)
+    kept = ends.clip(cut, 1 - cut) - (ends - weights).clip(cut, 1 - cut)
+    return (kept * np.take_along_axis(pooled, order, -1)).sum(-1) / kept.sum(-1)
 
 
 def improvement(games: Sequence[np.ndarray]) -> np.ndarray:

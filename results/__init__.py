@@ -1,1 +1,0 @@
-"""The tables behind the published figures, and the commands that make and draw them."""
