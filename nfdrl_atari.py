@@ -8,8 +8,8 @@ Cramér Surrogate", arXiv 2505.04310.
 
     python nfdrl_atari.py --env-id Phoenix
 
-It departs from the paper by nested grids, a shift layer, a loss on the mean, weights by precision and a fence:
-docs/nfdrl.md says why.
+It departs from the paper by nested grids, a shift layer, a loss on the mean, weights by precision, a fence and, for
+unclipped rewards, a running unit: docs/nfdrl.md says why.
 """
 
 import copy
@@ -209,11 +209,34 @@ def kde_loss(x: Tensor, y: Tensor, bandwidth: float) -> Tensor:
 
 
 @torch.no_grad()
-def precision(flow: Flow) -> Tensor:  # (B,), with a mean of 1
+def precision(flow: Flow, widest: float) -> Tensor:  # (B,), with a mean of 1
     """Each transition's weight. With equal weights, the noise of wide returns drowns small gaps between actions."""
     levels = (torch.arange(32, device=flow.centre.device) + 0.5) / 32
-    weights = 1 / (flow.quantile(levels).var(1) + 0.1)
+    weights = 1 / (flow.quantile(levels).var(1).clamp(max=widest) + 0.1)
     return weights / weights.mean()
+
+
+class Unit(nn.Module):
+    """The size of a typical reward. The agent learns in this unit, so rewards may have any size."""
+
+    totals: Tensor
+
+    def __init__(self, fixed: bool) -> None:
+        super().__init__()
+        self.fixed = fixed  # at 1
+        self.register_buffer("totals", torch.full((3,), 1e-30, dtype=torch.float64), persistent=not fixed)
+
+    def observe(self, batch: Batch) -> None:
+        if not self.fixed:
+            ends = 1 - batch.discounts.square()  # of a return, in effect
+            self.totals += torch.stack([batch.rewards.abs(), batch.rewards != 0, ends]).sum(1)
+
+    def forward(self) -> Tensor | float:
+        if self.fixed:
+            return 1.0
+        size, rewards, ends = self.totals
+        rarity = (rewards / ends / 3).sqrt().clamp(0.25, 1)  # a return of under 3 rewards needs a finer unit
+        return (size / rewards * rarity).float()
 
 
 class Agent(nn.Module):
@@ -223,6 +246,8 @@ class Agent(nn.Module):
         super().__init__()
         self.encoder = encoder
         self.args = args
+        self.unit = Unit(fixed=args.clip_rewards)
+        self.widest = math.inf if args.clip_rewards else 30  # a variance: a rare huge reward must keep some weight
         k = args.n_components
         self.sizes = [k, k, k, 1, int(args.shift)]  # w, μ, σ, G and the mean m
         self.head = nn.Linear(num_features, num_actions * sum(self.sizes))
@@ -246,13 +271,13 @@ class Agent(nn.Module):
     def mean_of(self, outputs: Tensor) -> Tensor:
         return outputs[..., -1] if self.args.shift else self.flow(outputs).mean()[..., 0]
 
-    def quantiles(self, features: Tensor, n: int, up_to: float = 1.0) -> Tensor:  # (B, A, n), evenly spaced
+    def quantiles(self, features: Tensor, n: int, up_to: float = 1.0) -> Tensor:  # (B, A, n), in reward units
         levels = (torch.arange(n, device=features.device) + 0.5) * up_to / n
-        return self.flow(self.outputs(features)).quantile(levels)
+        return self.unit() * self.flow(self.outputs(features)).quantile(levels)
 
     def preference(self, features: Tensor) -> Tensor:  # (B, A): the mean or CVaR, for play and bootstrap alike
         if self.args.cvar_alpha == 1:
-            return self.mean_of(self.outputs(features))
+            return self.unit() * self.mean_of(self.outputs(features))
         return self.quantiles(features, self.args.n_samples, self.args.cvar_alpha).mean(-1)
 
     def return_distribution(self, obs: Tensor) -> tuple[Tensor, Tensor]:  # values and weights, (B, A, 500)
@@ -261,7 +286,8 @@ class Agent(nn.Module):
 
     def loss(self, batch: Batch, target: "Agent") -> Tensor:  # (B,)
         args = self.args
-        rewards = batch.rewards[:, None]
+        self.unit.observe(batch)
+        rewards = batch.rewards[:, None] / self.unit()
         discounts = batch.discounts[:, None]
         jitter = torch.rand(len(rewards), 3, args.n_samples, device=rewards.device)
         levels = (torch.arange(args.n_samples, device=rewards.device) + jitter) / args.n_samples  # 3 stratified draws
@@ -270,7 +296,7 @@ class Agent(nn.Module):
             features = target.encoder(batch.next_obs)
             next_actions = target.preference(features).argmax(1)
             next_outputs = pick(target.outputs(features), next_actions)
-            target_mean = batch.rewards + batch.discounts * target.mean_of(next_outputs)
+            target_mean = rewards[:, 0] + batch.discounts * target.mean_of(next_outputs)
             targets = rewards + discounts * target.flow(next_outputs).quantile(levels[:, 2])
             if args.terminal_std:
                 targets += (discounts == 0) * args.terminal_std * torch.randn_like(targets)
@@ -288,7 +314,7 @@ class Agent(nn.Module):
             excess = (outputs[:, : sum(self.sizes[:4])].abs() - args.fence).relu()
             distance = distance + excess.square().sum(1)
         loss = args.flow_weight * distance + args.mean_weight * (mean - target_mean).square()
-        return loss * precision(flow) if args.precision_weights and args.flow_weight else loss
+        return loss * precision(flow, self.widest) if args.precision_weights and args.flow_weight else loss
 
     # ---- From here on, the three scripts are the same
     def q_values(self, obs: Tensor) -> Tensor:  # (B, A)

@@ -8,8 +8,8 @@ arXiv 2611.02160.
 
     python vf_atari.py --env-id Phoenix
 
-It departs from the paper by a Q head inside the velocity, a larger reward scale and weights by precision:
-docs/value-forcing.md says why.
+It departs from the paper by a Q head inside the velocity, a larger reward scale, weights by precision and, for
+unclipped rewards, a running unit: docs/value-forcing.md says why.
 """
 
 import copy
@@ -126,6 +126,29 @@ def flow_bellman(z: Tensor, velocity: Tensor, tau: Tensor, rewards: Tensor, g: T
     return tau * rewards + g * z + (1 - tau) * noise, rewards + g * velocity - noise
 
 
+class Unit(nn.Module):
+    """The size of a typical reward. The agent learns in this unit, so rewards may have any size."""
+
+    totals: Tensor
+
+    def __init__(self, fixed: bool) -> None:
+        super().__init__()
+        self.fixed = fixed  # at 1
+        self.register_buffer("totals", torch.full((3,), 1e-30, dtype=torch.float64), persistent=not fixed)
+
+    def observe(self, batch: Batch) -> None:
+        if not self.fixed:
+            ends = 1 - batch.discounts.square()  # of a return, in effect
+            self.totals += torch.stack([batch.rewards.abs(), batch.rewards != 0, ends]).sum(1)
+
+    def forward(self) -> Tensor | float:
+        if self.fixed:
+            return 1.0
+        size, rewards, ends = self.totals
+        rarity = (rewards / ends / 3).sqrt().clamp(0.25, 1)  # a return of under 3 rewards needs a finer unit
+        return (size / rewards * rarity).float()
+
+
 class Agent(nn.Module):
     """One flow for each action. With --variant ivf the V-flow is one more, after the last action's."""
 
@@ -134,6 +157,8 @@ class Agent(nn.Module):
         self.encoder = encoder
         self.args = args
         self.num_actions = num_actions
+        self.unit = Unit(fixed=args.clip_rewards)
+        self.widest = math.inf if args.clip_rewards else 30  # a variance: a rare huge reward must keep some weight
         flows = num_actions + (args.variant == "ivf")
         self.q_head = nn.Linear(num_features, flows) if args.split else None
         self.from_state = nn.Linear(num_features, args.width)
@@ -178,7 +203,7 @@ class Agent(nn.Module):
         noise = torch.special.ndtri((torch.arange(8, device=features.device) + 0.5) / 8).expand(len(features), 8)
         velocity = self.velocity(features, actions)
         returns = integrate(velocity, noise, torch.ones_like(noise), self.args.euler_steps, self.args.midpoint)
-        weights = 1 / ((returns / self.args.reward_scale).var(1) + 0.1)
+        weights = 1 / ((returns / self.args.reward_scale).var(1).clamp(max=self.widest) + 0.1)
         return weights / weights.mean()
 
     def quantiles(self, features: Tensor, n: int, steps: int, up_to: float = 1.0) -> Tensor:  # (B, flows, n)
@@ -196,15 +221,21 @@ class Agent(nn.Module):
             return self.q_head(features)
         return self.quantiles(features, self.args.n_samples, self.args.euler_steps, alpha).mean(-1)
 
-    def preference(self, features: Tensor) -> Tensor:  # (B, A), for play and bootstrap alike
-        return self.values(features, self.args.cvar_alpha)[:, : self.num_actions]
+    def preference(self, features: Tensor) -> Tensor:  # (B, A) in reward units, for play and bootstrap alike
+        return self.unit() * self.values(features, self.args.cvar_alpha)[:, : self.num_actions]
 
     def return_distribution(self, obs: Tensor) -> tuple[Tensor, Tensor]:  # values and weights, (B, A, 400)
-        values = self.quantiles(self.encoder(obs), 400, steps=16)[:, : self.num_actions]
+        features = self.encoder(obs)
+        values = self.quantiles(features, 400, steps=16)
+        if self.q_head and not self.unit.fixed:  # beside a rare huge reward the flow's own mean drifts, and Q does not
+            values = values - values.mean(-1, keepdim=True) + self.q_head(features)[..., None]
+        values = self.unit() * values[:, : self.num_actions]
         return values, torch.full_like(values, 1 / 400)
 
     def loss(self, batch: Batch, target: "Agent") -> Tensor:  # (B,)
         args = self.args
+        self.unit.observe(batch)
+        batch = batch._replace(rewards=batch.rewards / self.unit())
         features = self.encoder(batch.obs)
         jitter = torch.rand(len(features), args.noise_levels, device=features.device)
         tau = (torch.arange(args.noise_levels, device=features.device) + jitter) / args.noise_levels  # stratified

@@ -6,7 +6,7 @@ import shutil
 
 import pandas as pd
 import pytest
-from helpers import ROOT, source, tiny_flags, tool, with_algorithm
+from helpers import ROOT, edited, source, tiny_flags, tool, with_algorithm
 
 from tools.lib import manual, scripts
 
@@ -57,9 +57,21 @@ def test_the_forking_page_gives_a_qr_dqn_that_every_tool_takes(tmp_path, monkeyp
 
 
 @pytest.mark.parametrize("page", ["cleanrl.md", "nfdrl.md"])
-def test_the_commands_for_published_settings_use_the_published_network(page):
+def test_the_commands_for_published_settings_use_the_published_network_and_exploration(page):
     script, *flags = commands(ROOT / "docs" / page)[-1]
-    assert scripts.parse_flags(scripts.load(script), flags).encoder == "nature"
+    args = scripts.parse_flags(scripts.load(script), flags)
+    assert (args.encoder, args.exploration_fraction) == ("nature", {"cleanrl.md": 0.1, "nfdrl.md": 0.2}[page])
+
+
+def test_the_page_on_python(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("matplotlib.pyplot.savefig", lambda name: None)
+    code = "".join(re.findall(r"(?s)```python\n(.*?)```", source("docs/python.md")))
+    exec(
+        edited(code, ("total_timesteps=100_000", "total_timesteps=96, learning_starts=32, eval_episodes=0")), page := {}
+    )
+    assert [line.get_label() for line in page["plt"].gca().lines][:2] == ["NOOP", "FIRE"]
+    assert page["values"].shape == (1, 8, 500) and page["env"].lengths[0] == 40
 
 
 def test_published_tables_are_those_of_the_stored_results():

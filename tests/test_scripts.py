@@ -2,10 +2,12 @@
 
 import copy
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import gymnasium
+import hypothesis
 import numpy as np
 import pytest
 import torch
@@ -22,6 +24,8 @@ from helpers import (
     tiny,
     weights,
 )
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy import ndimage
 from stable_baselines3.common.torch_layers import NatureCNN
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -29,6 +33,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import c51_atari
 import nfdrl_atari
 import vf_atari
+from tools import toy
+from tools.lib import problems
 from utils import InputError, atari, hardware, logs
 
 VARIANTS = [
@@ -243,3 +249,25 @@ def test_the_full_action_space_reaches_the_agent_and_the_protocol(tmp_path):
     c51_atari.train(tiny(c51_atari, tmp_path, full_action_space=True, total_timesteps=100, eval_episodes=1))
     assert len(weights(tmp_path)["head.bias"]) == 18 * 51
     assert read_json(tmp_path / "config.json")["protocol"]["full_action_space"]
+
+
+@pytest.mark.parametrize("module", [nfdrl_atari, vf_atari])
+@given(st.integers(-20, 20))
+@hypothesis.settings(max_examples=6)
+def test_a_flow_learns_the_same_from_rewards_of_any_size(module, exponent):
+    """Powers of 2 round alike, so after training the two agents differ by exactly that factor."""
+    lottery, state, beliefs = problems.built_in()["lottery"], torch.zeros(1, dtype=torch.long), []
+    for factor in 1, 2.0**exponent:
+        agent = toy.fit(module.__file__, [], replace(lottery, rewards=factor * lottery.rewards), 0, 20)
+        beliefs.append([agent.q_values(state) / factor, agent.return_distribution(state)[0] / factor])
+    torch.testing.assert_close(*beliefs)
+
+
+@pytest.mark.parametrize("module", [nfdrl_atari, vf_atari])
+@pytest.mark.parametrize(("rewards", "unit"), [([10, -30] * 50, 20), ([8] + [0] * 99, 2), ([0] * 100, 0.25)])
+def test_the_unit_is_the_mean_reward_or_down_to_a_quarter_of_a_rare_one(module, rewards, unit):
+    batch = random_batch(1)._replace(rewards=torch.tensor(rewards).float(), discounts=torch.full((100,), 0.9))
+    for fixed in True, False:
+        running = module.Unit(fixed)
+        running.observe(batch)
+        assert running() == (1 if fixed else pytest.approx(unit)) and bool(running.state_dict()) != fixed

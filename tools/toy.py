@@ -67,7 +67,7 @@ def fit(script: str, flags: list[str], problem: Problem, seed: int, updates: int
     module = scripts.load(script)
     torch.manual_seed(seed)
     num_states, num_actions, _ = problem.rewards.shape
-    args = scripts.parse_flags(module, [*flags, "--no-clip-rewards"])  # a problem's rewards are not clipped
+    args = scripts.parse_flags(module, ["--no-clip-rewards", *flags])  # a problem's rewards are not clipped
     agent = module.make_agent(args, num_actions, Table(num_states))
     target = copy.deepcopy(agent).requires_grad_(False).eval()
     pairs = list(zip(target.state_dict().values(), agent.state_dict().values(), strict=True))
