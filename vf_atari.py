@@ -311,7 +311,8 @@ class Encoder(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, obs: Tensor) -> Tensor:  # (B, 4, 84, 84) uint8 -> (B, features) float32
-        pixels = obs.to(torch.bfloat16 if self.bf16 else torch.float32, memory_format=torch.channels_last)
+        dtype = torch.bfloat16 if self.bf16 else torch.float32
+        pixels = obs.to(dtype, memory_format=torch.channels_last)
         with torch.autocast("cuda" if obs.is_cuda else "cpu", torch.bfloat16, self.bf16, cache_enabled=False):
             features = self.layers(self.first(pixels))
         return self.norm(features.float()).relu()
@@ -325,7 +326,8 @@ def make_agent(args: Args, num_actions: int, encoder: Encoder | None = None) -> 
 
 
 def pick(outputs: Tensor, actions: Tensor) -> Tensor:  # one action's outputs: (B, A, ...), (B,) -> (B, ...)
-    return outputs.take_along_dim(actions.view(-1, *[1] * (outputs.dim() - 1)), 1).squeeze(1)
+    index = actions.view(-1, *[1] * (outputs.dim() - 1))
+    return outputs.take_along_dim(index, 1).squeeze(1)
 
 
 @contextmanager
@@ -382,7 +384,8 @@ def epsilon_at(step: int, args: Args) -> float:
     duration: float = args.exploration_steps
     if args.exploration_fraction is not None:
         duration = args.exploration_fraction * args.total_timesteps
-    return args.start_e + min(1, step / max(1, duration)) * (args.end_e - args.start_e)
+    progress = min(1, step / max(1, duration))
+    return args.start_e + progress * (args.end_e - args.start_e)
 
 
 def updates_due(step: int, args: Args) -> int:
@@ -404,7 +407,8 @@ def train(args: Args) -> Path:
     torch.manual_seed(args.seed)
     rng = np.random.default_rng(args.seed)
 
-    num_actions = len(atari.action_names(atari.protocol_for(args)))
+    protocol = atari.protocol_for(args)
+    num_actions = len(atari.action_names(protocol))
     agent = make_agent(args, num_actions).to(device)
     agent.encoder.bf16 = args.bf16 and hardware.has_bf16(device)  # type: ignore[assignment]
     if args.init_from:
@@ -413,7 +417,13 @@ def train(args: Args) -> Path:
     average = copy.deepcopy(target)  # the saved model: one snapshot's greedy policy is much noisier
     optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=args.adam_eps, fused=True)
     replay = ReplayBuffer(
-        args.buffer_size, args.num_envs, args.n_step, args.gamma, device, args.total_timesteps, args.gpu_replay
+        size=args.buffer_size,
+        num_envs=args.num_envs,
+        n_step=args.n_step,
+        gamma=args.gamma,
+        device=device,
+        total_steps=args.total_timesteps,
+        allow_gpu=args.gpu_replay,
     )
     act = graphed(partial(greedy_actions, agent), device, args.cuda_graphs)
     learn = graphed(partial(backward, agent, target), device, args.cuda_graphs)
@@ -445,10 +455,11 @@ def train(args: Args) -> Path:
                 learn(batch)
                 optimizer.step()
                 run.updates += 1
-                if run.updates * args.train_frequency % args.target_network_frequency < args.train_frequency:
+                steps_learned = run.updates * args.train_frequency
+                if steps_learned % args.target_network_frequency < args.train_frequency:
                     follow(target, agent, args.tau)
                 unaveraged = max(0, updates_due(run.next_evaluation, args) - averaged_updates)
-                if run.updates > unaveraged:
+                if run.updates > unaveraged:  # a running mean, over the last updates before each evaluation
                     follow(average, agent, 1 / (run.updates - unaveraged))
 
             # Store. The monitor logs the games that end, and saves when it is time.

@@ -51,3 +51,4 @@ def test_a_real_game_is_measured_in_the_rewards_that_the_agent_learned(clip, pri
     fit = calibration.measure(agent, games, c51_atari.feedback, c51_atari.Args(gamma=0, clip_rewards=clip))
     paid = games[0].score / 25
     assert paid > 0 and fit["states"] == 200 and fit["crps"] == pytest.approx(1 + prize * paid / 200)
+    assert (fit["predicted_mean"], fit["realised_mean"]) == pytest.approx((-1, prize * paid / 200))

@@ -83,6 +83,7 @@ def test_every_number_has_a_range(script):
         ({"exp_name": "../up"}, "--exp-name"),
         ({"max_episode_frames": 2**40}, "--max-episode-frames"),
         ({"init_from": "absent.pt"}, "absent.pt does not exist"),
+        ({"wandb_entity": object()}, "cannot remember --wandb-entity"),
         ({"n_atoms": 1}, "--n-atoms"),
         ({"n_atoms": 10**7}, "--n-atoms"),
         ({"v_min": 20}, "--v-min"),

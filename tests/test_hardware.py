@@ -61,7 +61,9 @@ def card(tmp_path, monkeypatch):
     """A driver that lists this card, and a torch built for CUDA 13."""
 
     def install(name, capability, driver):
-        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{name}, {capability}, {driver}.65.06'\n")
+        known = f"echo {capability}" if driver >= 510 else "echo not a valid field; exit 2"
+        answers = f"*name) echo {name};; *compute_cap) {known};; *driver_version) echo {driver}.65.06;;"
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\ncase $1 in {answers} esac\n")
         (tmp_path / "nvidia-smi").chmod(0o755)
         monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
@@ -79,7 +81,7 @@ def card(tmp_path, monkeypatch):
         ("NVIDIA A100", "8.0", 535, "whl/cu126"),
         ("Tesla V100", "7.0", 580, "whl/cu126"),
         ("RTX 5090", "12.0", 570, "driver to 580"),
-        ("Tesla T4", "7.5", 510, "driver to 525"),
+        ("Tesla T4", "7.5", 470, "driver to 525"),
     ],
 )
 def test_a_card_that_torch_cannot_use_is_named_with_its_remedy(card, monkeypatch, name, capability, driver, remedy):

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -316,3 +317,18 @@ def test_a_stop_is_a_clean_end_for_weights_and_biases_and_a_failure_is_not(tmp_p
     with pytest.raises(InputError, match="finite"):
         c51_atari.train(tiny(c51_atari, tmp_path / "failed", track=True, learning_rate=1e30))
     assert wandb.init().finish.call_args_list == [mock.call(exit_code=0), mock.call(exit_code=1)]
+
+
+def test_a_runs_own_args_resume_it_and_changed_ones_do_not(stopped):
+    args = tiny(c51_atari, stopped, resume=stopped, seed=np.int64(1))
+    with pytest.raises(InputError, match="--batch-size would change"):
+        c51_atari.train(replace(args, batch_size=c51_atari.Args.batch_size))
+    assert_one_whole_run(c51_atari.train(args), 400, 20)
+
+
+def test_an_extension_adds_no_evaluation_whose_average_it_has_missed(tmp_path):
+    """At 300 steps, that of step 280 is too near the end, so nothing is averaged from step 216."""
+    settings = {"eval_frames": (1120, 1440), "average_steps": 64, "eval_episodes": 1, "total_timesteps": 300}
+    stop_at(230, c51_atari, tiny(c51_atari, tmp_path, **settings))
+    resume(c51_atari, tmp_path, total_timesteps=440)
+    assert [past["frames"] for past in read_lines(tmp_path / "evaluations.jsonl")] == [1440, 1760]

@@ -10,7 +10,7 @@ FLAGS = " ".join(tiny_flags("env_id", "total_timesteps"))
 
 def test_every_planned_run_has_valid_flags_and_its_own_folder(tmp_path):
     first_seed = [trial for trials in study.PARTS.values() for trial in trials if trial.seed == 1]
-    on_qbert = [study.job_for(trial, tmp_path) for trial in first_seed if trial.game == "Qbert"]
+    on_qbert = [study.job_for(trial, study.STEPS, tmp_path) for trial in first_seed if trial.game == "Qbert"]
     assert len({job.folder for job in on_qbert}) == len(on_qbert) > 0
 
 

@@ -34,6 +34,7 @@ def run(options: argparse.Namespace) -> None:
         print(f"\nCalibration over {fit['states']:,} states: the two rows agree if the distributions are right.")
         print("predicted quantile " + "".join(f"{level:6.0%}" for level in calibration.LEVELS))
         print("returns under it   " + "".join(f"{share:6.0%}" for share in fit["under"]))
+        print(f"mean return        {fit['realised_mean']:6.3g}, where it predicted {fit['predicted_mean']:.3g}")
         print(f"CRPS               {fit['crps']:6.3g} {trained.units}; lower is better")
     else:
         print("\nNo calibration: the frame cap came before any return was known.")

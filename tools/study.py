@@ -14,6 +14,7 @@ from utils.command import say
 from utils.files import replace_file
 
 STEPS = 500_000
+SHORTER = {"points": 240_000}  # the steps of these parts
 AGENTS = {
     "nfdrl": "nfdrl_atari.py",
     "vf": "vf_atari.py",
@@ -24,8 +25,14 @@ AGENTS = {
     "nfdrl-mean-only": "nfdrl_atari.py --flow-weight 0",
     "ivf": "vf_atari.py --variant ivf",
     "c51-14-atoms": "c51_atari.py --n-atoms 14",
+    "nfdrl-points": "nfdrl_atari.py --no-clip-rewards",
+    "vf-points": "vf_atari.py --no-clip-rewards",
+    "c51-points": "c51_atari.py --no-clip-rewards",
+    "c51-points-500": "c51_atari.py --no-clip-rewards --v-min 0 --v-max 500",
+    "c51-points-1000": "c51_atari.py --no-clip-rewards --v-min 0 --v-max 1000",
 }
-MAIN, ABLATED = list(AGENTS)[:3], list(AGENTS)[3:]
+MAIN = ["nfdrl", "vf", "c51"]
+ABLATED = ["nfdrl-exact", "nfdrl-as-written", "nfdrl-mean-only", "ivf", "c51-14-atoms"]
 COLUMNS = [  # those of a report's runs.csv that a table keeps
     "frames",
     "parameters",
@@ -59,11 +66,16 @@ PARTS = {
     ],
     "ablations": trials(ABLATED, "compact", ["Phoenix", "Qbert"], [1, 2]),
     "validation": trials(MAIN, "compact", GAME_SETS["atari5-val"], [1]),
+    "points": [
+        *trials([f"{agent}-points" for agent in MAIN], "compact", ["Phoenix", "Qbert"], [1, 2, 3]),
+        *trials(["c51-points-500"], "compact", ["Phoenix"], [1, 2, 3]),
+        *trials(["c51-points-1000"], "compact", ["Qbert"], [1, 2, 3]),
+    ],
 }
 
 
-def job_for(trial: Trial, output: Path) -> Job:
-    flags = [f"--encoder={trial.encoder}", f"--total-timesteps={STEPS}", f"--exp-name={trial.agent}"]
+def job_for(trial: Trial, steps: int, output: Path) -> Job:
+    flags = [f"--encoder={trial.encoder}", f"--total-timesteps={steps}", f"--exp-name={trial.agent}"]
     flags.append("--threads=1")  # rounding depends on the threads, and a row must not depend on the free cores
     (job,) = plan.plan([AGENTS[trial.agent]], [trial.game], [trial.seed], output, flags)
     return job
@@ -105,7 +117,8 @@ def run(options: argparse.Namespace) -> None:
     done = rows_in(table)
     missing = [trial for trial in planned if trial not in done]
     say(f"{options.part}: {len(planned) - len(missing)} of {len(planned)} runs are in the table")
-    jobs = {trial: job_for(trial, options.output) for trial in missing[: options.runs]}
+    steps = SHORTER.get(options.part, STEPS)
+    jobs = {trial: job_for(trial, steps, options.output) for trial in missing[: options.runs]}
     plan.refuse_edits(list(jobs.values()), "use a new --output")
     options.tables.mkdir(parents=True, exist_ok=True)
 

@@ -55,7 +55,7 @@ def measure(agent: Any, games: list[atari.Playthrough], feedback: Feedback, args
     learned = [feedback(game.outcomes, args) for game in games]
     paid = np.concatenate([rewards[rewards != 0] for rewards, _ in learned])
     blur = BLUR * float(np.median(np.abs(paid))) if len(paid) else BLUR
-    under, scores, spans = [], [], []
+    under, scores, means, spans = [], [], [], []
     for game, (rewards, terminals) in zip(games, learned, strict=True):
         returns = discounted_returns(rewards, terminals, args.gamma)
         for t, obs in game.seen.items():
@@ -64,12 +64,16 @@ def measure(agent: Any, games: list[atari.Playthrough], feedback: Feedback, args
                 values, weights = (x[0, game.actions[t]].double().numpy() for x in predicted)
                 under.append(under_quantiles(values, weights, returns[t], blur))
                 scores.append(crps(values, weights, returns[t]))
+                means.append([weights @ values, returns[t]])
                 spans.append(len(returns) / len(game.seen))  # or short games, with their low returns, would count more
     if not scores:
         return None
+    predicted_mean, realised_mean = np.average(means, 0, spans).tolist()
     return {
         "states": len(scores),
         "levels": LEVELS,
         "under": np.average(under, 0, spans).round(4).tolist(),
         "crps": float(np.average(scores, weights=spans)),
+        "predicted_mean": predicted_mean,
+        "realised_mean": realised_mean,
     }

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from dataclasses import MISSING, dataclass, field, fields, make_dataclass
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any, TypeVar
 
+import numpy as np
 import tyro
 
 from . import InputError
@@ -104,7 +106,7 @@ def parse(kind: type[T], words: Sequence[str], program: str, default: T | None =
 
 def with_plain_switches(words: Sequence[str], switches: set[str]) -> list[str]:
     """`--cuda False`, as older CleanRL takes it, becomes `--no-cuda`."""
-    plain, left = [], list(words)
+    rewritten, left = [], list(words)
     while left:
         word = left.pop(0)
         flag, equals, value = word.partition("=")
@@ -114,8 +116,8 @@ def with_plain_switches(words: Sequence[str], switches: set[str]) -> list[str]:
             if value.lower() not in SWITCH_VALUES:
                 raise InputError(f"{flag} takes true or false, not {value!r}")
             word = spelled(name if SWITCH_VALUES[value.lower()] else f"no_{name}")
-        plain.append(word)
-    return plain
+        rewritten.append(word)
+    return rewritten
 
 
 def check_ranges(args: Any) -> None:
@@ -135,7 +137,18 @@ def ranges_in(kind: Any) -> list[Range]:
 
 def as_stored(args: Any) -> dict[str, Any]:
     """The values as JSON gives them back, so that they compare with a run's."""
-    return json.loads(json.dumps({entry.name: getattr(args, entry.name) for entry in fields(args)}, default=str))
+    stored = {}
+    for entry in fields(args):
+        try:
+            stored[entry.name] = json.loads(json.dumps(getattr(args, entry.name), default=plain))
+        except TypeError:
+            raise InputError(f"a run cannot remember {spelled(entry.name)}: use numbers, text or tuples") from None
+    return stored
+
+
+def plain(value: Any) -> Any:
+    """A NumPy number or a path, as JSON can hold it."""
+    return value.item() if isinstance(value, np.generic) else os.fspath(value)
 
 
 def in_groups(kind: Any) -> type:

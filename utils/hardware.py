@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 import platform
+import re
 import shutil
 import subprocess
 import warnings
@@ -67,14 +68,22 @@ class Card(NamedTuple):
     driver: int  # the major version
 
 
-def cards() -> list[Card]:
-    """The NVIDIA cards that the driver lists, whether or not this torch can use them."""
+def first_card() -> Card | None:
+    """As NVIDIA's driver lists it, whether or not this torch can use it."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles") or not shutil.which("nvidia-smi"):
-        return []
-    query = ["nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"]
-    answer = subprocess.run(query, capture_output=True, text=True)
-    rows = [] if answer.returncode else [line.rsplit(", ", 2) for line in answer.stdout.splitlines()]
-    return [Card(name, float(capability), int(driver.split(".")[0])) for name, capability, driver in rows]
+        return None
+    # A driver before 510 cannot tell the capability, and needs an update whatever that is.
+    capabilities = [*ask_driver("compute_cap", r"\d+\.\d+"), "7.0"]
+    drivers = ask_driver("driver_version", r"\d+")
+    names = ask_driver("name", ".+")
+    return Card(names[0], float(capabilities[0]), int(drivers[0])) if names and drivers else None
+
+
+def ask_driver(field: str, pattern: str) -> list[str]:
+    answer = subprocess.run(
+        ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader"], capture_output=True, text=True
+    )
+    return [] if answer.returncode else re.findall(f"(?m)^{pattern}", answer.stdout)
 
 
 def remedy(card: Card, version: str) -> str:
@@ -95,9 +104,9 @@ def usable_gpus() -> int:
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
         if count and has_kernels(torch.cuda.get_device_capability(), torch.cuda.get_arch_list()):
             return count
-    if found := cards():
-        advice = remedy(found[0], torch.__version__.split("+")[0])
-        raise InputError(f"torch {torch.__version__} cannot use this {found[0].name}: {advice}, or add --no-cuda")
+    if card := first_card():
+        advice = remedy(card, torch.__version__.split("+")[0])
+        raise InputError(f"torch {torch.__version__} cannot use this {card.name}: {advice}, or add --no-cuda")
     return count
 
 

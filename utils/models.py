@@ -36,7 +36,7 @@ def as_loaded(network: nn.Module, weights: dict[str, Tensor]) -> Any:
 def repeatable(seed: int) -> Iterator[None]:
     """An agent that samples as it acts does so alike each time, and takes nothing from training's random numbers."""
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+        torch.default_generator.manual_seed(int(seed))
         yield
 
 

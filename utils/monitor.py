@@ -120,7 +120,7 @@ class Monitor:
 
         seeds = atari.game_seeds((args.seed, 0, self.step), args.num_envs)
         self.envs = atari.Atari(self.protocol, seeds, args.threads or hardware.cores())
-        self.evaluation_steps = evaluation_steps(args)
+        self.evaluation_steps = evaluation_steps(self.about["args"])
         command.say(f"{self.protocol}")
         command.say("parameters: " + ", ".join(f"{part} {n:,}" for part, n in self.about["parameters"].items()))
         self.logs = self.cleanup.enter_context(Logs(self.path, args, self.about["id"], self.step))
@@ -169,14 +169,22 @@ class Monitor:
         }
         if stored:  # such flags hold for one start
             self.about["args"] |= {name: value for name, value in stored["args"].items() if name in OPERATIONAL}
-        if stored and self.step:  # of the first start that trained
-            origin = {key: stored.get(key) for key in origin}
+        if stored and self.step:
+            self._drop_evaluation_under_way(stored["implied"] | stored["args"])
+            origin = {key: stored.get(key) for key in origin}  # of the first start that trained
         if self.folder.is_complete:
             self.folder.reopen()
         self.folder.write_config(self.about | origin)
         self.folder.write_script(self.script, self.script.read_bytes())
         self.folder.write_evaluations(self.evaluations)
         self.folder.write_games(self.games)
+
+    def _drop_evaluation_under_way(self, earlier: Record) -> None:
+        """An extension cannot add one whose average should have begun already."""
+        args, planned = self.about["args"], evaluation_steps(earlier)
+        for step in set(evaluation_steps(args)[:-1]) - set(planned):
+            if self.step < step < self.step + args["average_steps"]:
+                args["eval_frames"] = [frames for frames in args["eval_frames"] if frames // atari.FRAME_SKIP != step]
 
     # ---- Between steps
     @property
@@ -312,11 +320,11 @@ class Monitor:
             command.say(f"\nstopped; to carry on: {shlex.join(words)}")
 
 
-def evaluation_steps(args: Any) -> list[int]:
+def evaluation_steps(args: Record) -> list[int]:
     """Those of `--eval-frames`, and the last. The weights are averaged before each, so those spans may not overlap."""
-    steps = [args.total_timesteps]
-    for step in sorted({frames // atari.FRAME_SKIP for frames in args.eval_frames}, reverse=True):
-        learned = step >= args.learning_starts + args.train_frequency
-        if args.eval_episodes and learned and step + max(args.average_steps, args.num_envs) <= steps[0]:
+    steps = [args["total_timesteps"]]
+    for step in sorted({frames // atari.FRAME_SKIP for frames in args["eval_frames"]}, reverse=True):
+        learned = step >= args["learning_starts"] + args["train_frequency"]
+        if args["eval_episodes"] and learned and step + max(args["average_steps"], args["num_envs"]) <= steps[0]:
             steps.insert(0, step)
     return steps

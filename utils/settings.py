@@ -33,9 +33,11 @@ OPERATIONAL = {
 def settle(args: T, script: str) -> T:
     """The `Args` to train with. With `resume`, a field that is left at its default takes the run's own value."""
     given: Any = args
-    if given.resume and given.run_dir != given.resume:  # `resumed` makes these equal
-        changed = {name for name, value in vars(type(args)()).items() if getattr(args, name) != value}
-        args = resumed(args, changed, Path(script).name)
+    if given.resume:
+        defaults = vars(type(args)())
+        whole = given.run_dir  # they are a run's own `Args`, so a default among them is meant too
+        named = [name for name, value in defaults.items() if whole or getattr(args, name) != value]
+        args = resumed(args, named, Path(script).name)
     check(args)
     return args
 
@@ -43,7 +45,7 @@ def settle(args: T, script: str) -> T:
 def resumed(args: T, given: Collection[str], script: str) -> T:
     """The `Args` of the run that `args.resume` names, with the `given` fields taken from `args`."""
     new: Any = args
-    if new.run_dir:
+    if new.run_dir and Path(new.run_dir) != Path(new.resume):
         raise InputError("--resume names the run folder: leave out --run-dir")
     config = RunFolder(Path(new.resume).expanduser()).config()
     if config["script"] != script:
@@ -90,6 +92,7 @@ def misfit(kind: Any, about: Record, given: Collection[str] = ()) -> str | None:
 def check(args: Any) -> None:
     """Refuse what cannot work, before anything is written."""
     flags.check_ranges(args)
+    flags.as_stored(args)
     atari.protocol_for(args)
     if args.learning_starts < args.num_envs:
         raise InputError("--learning-starts must be at least --num-envs")

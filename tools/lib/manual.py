@@ -14,10 +14,12 @@ RESULTS, IMAGES = ROOT / "results", ROOT / "docs" / "images"
 PAGES = ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))
 TOY_NAMES = {  # by how a row's command starts; the first match counts
     "c51_atari.py": "C51",
-    "nfdrl_atari.py --loss kde": "NFDRL-S as written",
-    "nfdrl_atari.py --loss exact": "NFDRL-E as written",
+    "nfdrl_atari.py --clip-rewards --loss kde": "NFDRL-S as written",
+    "nfdrl_atari.py --clip-rewards --loss exact": "NFDRL-E as written",
+    "nfdrl_atari.py --clip-rewards": "NFDRL, unit of 1",
     "nfdrl_atari.py": "NFDRL",
-    "vf_atari.py --no-split": "Value Forcing as written",
+    "vf_atari.py --clip-rewards --no-split": "Value Forcing as written",
+    "vf_atari.py --clip-rewards": "Value Forcing, unit of 1",
     "vf_atari.py": "Value Forcing",
 }
 
@@ -29,35 +31,41 @@ def toy_rows() -> list[dict]:
 
 
 def toy_table(column: str, rows: list[dict]) -> pd.DataFrame:
-    return toy_tables.table(rows, column).map("{:.3f}".format).rename_axis("agent").reset_index()
+    cells = toy_tables.table(rows, column).map("{:.3f}".format)
+    for agent, problem in toy_tables.outside_atoms(rows):
+        cells.loc[agent, problem] += " ‡"
+    return cells.rename_axis("agent").reset_index()
 
 
 def study_tables() -> dict[str, pd.DataFrame]:
     runs = summary.scored(RESULTS / "atari5.csv")
-    built = {
+    curves = [summary.named(RESULTS / f"{part}-curves.csv") for part in ("atari5", "points")]
+    return {
         "atari5": summary.headline(runs),
         "seeds": compare.game_table(runs),
         "pairs": summary.pairs(runs),
         "training-pairs": summary.pairs(runs, "normalised_training"),
         "gaps": summary.gaps(runs),
         "dopamine": summary.beside_dopamine(runs),
+        "ablations": summary.ablations(runs, summary.scored(RESULTS / "ablations.csv")),
+        "validation": summary.validation(summary.scored(RESULTS / "validation.csv")),
+        "points": summary.points(*curves),
+        "calibration": summary.calibration(json.loads((RESULTS / "calibration.json").read_bytes())),
     }
-    if (ablations := RESULTS / "ablations.csv").exists():
-        built["ablations"] = summary.ablations(runs, summary.scored(ablations))
-    if (validation := RESULTS / "validation.csv").exists():
-        built["validation"] = summary.validation(summary.scored(validation))
-    return built
 
 
 def all_tables() -> dict[str, pd.DataFrame]:
     rows, speed = toy_rows(), json.loads((RESULTS / "bench.json").read_bytes())
     compact = json.loads((RESULTS / "bench-compact.json").read_bytes())
-    defaults = [row for row in rows if "as written" not in row["script"]]
-    headline = [row for row in defaults if row["problem"] in ("bimodal", "trimodal", "lottery", "far", "arcade")]
+    defaults = [row for row in rows if row["script"] in figures.TITLES.values()]
+    headline = [
+        row for row in defaults if row["problem"] in ("bimodal", "trimodal", "lottery", "far", "arcade", "cliff")
+    ]
     return {
         "toy-headline": toy_table("w1", headline),
         "toy-w1": toy_table("w1", rows),
         "toy-mean": toy_table("mean_error", rows),
+        "toy-regret": toy_table("regret", [row for row in rows if row["problem"] in ("frozenlake", "cliff")]),
         **study_tables(),
         "saves": bench_tables.save_table(speed["saves"]),
         "heads-compact": bench_tables.summary(compact["heads"]),
@@ -80,7 +88,7 @@ def build() -> None:
     built = all_tables()
     for page in PAGES:
         page.write_text(rebuilt(page, built), "utf-8")
-    toy_tables.draw(toy_rows(), IMAGES / "toy.png")
+    toy_tables.draw([row for row in toy_rows() if row["script"] in figures.TITLES.values()], IMAGES / "toy.png")
     runs, curves = summary.scored(RESULTS / "atari5.csv"), summary.named(RESULTS / "atari5-curves.csv")
     colours = figures.colours(runs["line"])
     figures.save(plots.parameters(runs, colours), IMAGES / "atari5-parameters.png")

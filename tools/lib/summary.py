@@ -20,6 +20,11 @@ NAMES = {
     "nfdrl-mean-only": "NFDRL, mean term alone",
     "ivf": "IVF",
     "c51-14-atoms": "C51, 14 atoms",
+    "nfdrl-points": "NFDRL in points",
+    "vf-points": "Value Forcing in points",
+    "c51-points": "C51 in points",
+    "c51-points-500": "C51 in points, atoms for the game",
+    "c51-points-1000": "C51 in points, atoms for the game",
 }
 
 
@@ -123,3 +128,24 @@ def validation(runs: pd.DataFrame) -> pd.DataFrame:
             }
             rows.append({"measure": measure, "game": game, "random": random, **cells, "human": human})
     return pd.DataFrame(rows).fillna("-")
+
+
+def points(clipped: pd.DataFrame, unclipped: pd.DataFrame) -> pd.DataFrame:
+    """From the curves of both kinds of run: training scores over the last sixth of the shorter ones."""
+    end, both = unclipped["frames"].max(), pd.concat([clipped[clipped["encoder"] == "compact"], unclipped])
+    late = both[both["game"].isin(unclipped["game"]) & both["frames"].between(0.85 * end, end)]
+    seeds = late.groupby(["agent", "game", "seed"])["score"].mean().groupby(["agent", "game"])
+    cells = seeds.agg(lambda own: f"{number(own.mean())} ({'; '.join(map(number, own))})")
+    return cells.unstack().reset_index()
+
+
+def calibration(evaluations: list[dict]) -> pd.DataFrame:
+    """From what `eval --json` printed for some of the study's agents."""
+    rows = []
+    for evaluation in evaluations:
+        fit = evaluation["calibration"]
+        row = {"game": evaluation["game"], "agent": NAMES[evaluation["agent"]]}
+        row |= {f"under {level:.0%}": f"{share:.0%}" for level, share in zip(fit["levels"], fit["under"], strict=True)}
+        rows.append(row | {key.replace("_", " "): f"{fit[key]:.2f}" for key in ("predicted_mean", "realised_mean")})
+        rows[-1]["CRPS"] = f"{fit['crps']:.2f}"
+    return pd.DataFrame(rows)
