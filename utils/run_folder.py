@@ -7,6 +7,7 @@ import ast
 import hashlib
 import json
 import re
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -201,6 +202,15 @@ class RunFolder:
             return read_json(path, PROGRESS)
         checkpoint = self.checkpoint() if self.has_checkpoint else None
         return checkpoint and {key: checkpoint[key] for key in PROGRESS}
+
+    def clear_if_unsaved(self) -> None:
+        """Remove what a run wrote before its first checkpoint, so that a new one can have the folder."""
+        with self.lock():
+            if self.is_run and not self.has_checkpoint and not self._has_saved():
+                shutil.rmtree(self.checkpoint_folder, ignore_errors=True)
+                for pattern in "*.py", "*.jsonl", "events.out.*", "config.json":
+                    for path in self.path.glob(pattern):
+                        path.unlink()
 
     # ---- model.pt
     def write_model(self, model: Record) -> None:

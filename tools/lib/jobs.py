@@ -5,12 +5,14 @@ import signal
 import subprocess
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tools.lib.code import Code
 from tools.lib.scripts import ROOT
+from utils import InputError
 from utils.provenance import COMMIT_VARIABLE
 from utils.run_folder import RunFolder
 
@@ -53,6 +55,9 @@ class Job:
     def start(self, flags: Sequence[str], env: dict[str, str], **options: Any) -> subprocess.Popen[bytes]:
         """Begin the run or carry it on. The user's flags come after these, so they may set --threads."""
         script = self.code.freeze(self.folder.parent / "code")
+        if self.state == "unfinished":  # with nothing learned, it takes the mended script's defaults
+            with suppress(InputError):  # its script will name the cause
+                self.run.clear_if_unsaved()
         place = f"--run-dir={self.folder}" if self.state == "new" else f"--resume={self.folder}"
         paths = [str(self.code.script.parent), os.environ.get("PYTHONPATH"), str(ROOT)]  # for what was not copied
         own = {
