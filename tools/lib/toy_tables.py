@@ -29,7 +29,8 @@ def draw(rows: list[dict[str, Any]], path: Path) -> None:
     figure, axes = figures.grid(first["problem"].nunique(), columns=4)
     colours = figures.colours(first["script"])
     for ax, (problem, group) in zip(axes, first.groupby("problem", sort=False), strict=True):
-        ax.plot(group["true_quantiles"].iloc[0], LEVELS, color="0.8", linewidth=6, label="truth")
+        truth = group["true_quantiles"][group["regret"].idxmin()]  # it follows the agent's first action
+        ax.plot(truth, LEVELS, color="0.8", linewidth=6, label="truth")
         for script, quantiles in zip(group["script"], group["quantiles"], strict=True):
             ax.plot(quantiles, LEVELS, linewidth=1, color=colours[script], label=figures.title(script))
         ax.set(title=problem, xlabel="return")
