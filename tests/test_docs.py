@@ -41,7 +41,8 @@ def test_the_readme(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     follow(ROOT / "README.md")
     assert {"toy.png", "params.png", "Phoenix.mp4"} <= {path.name for path in tmp_path.iterdir()}
-    assert sorted(pd.read_csv("report/runs.csv")["agent"]) == ["c51_atari", "nfdrl_atari"]
+    rows = pd.read_csv("report/runs.csv")[["agent", "frames"]].to_numpy().tolist()
+    assert rows == [["c51_atari", 480], ["nfdrl_atari", 1600], ["nfdrl_atari", 2000]]  # before and after the extension
 
 
 def test_the_forking_page_gives_a_qr_dqn_that_every_tool_takes(tmp_path, monkeypatch, capsys):

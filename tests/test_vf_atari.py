@@ -55,7 +55,7 @@ def test_ivf_value_is_the_expectile_of_the_actions_values():
     for expectile in 0.5, 0.9:
         agent = toy.fit("vf_atari.py", ["--variant", "ivf", "--expectile", str(expectile)], bandit, 0, 200)
         features = agent.encoder(torch.zeros(1, dtype=torch.long))
-        assert agent.values(features)[0].tolist() == pytest.approx([0, 1, expectile], abs=0.02)
+        assert (agent.unit() * agent.values(features))[0].tolist() == pytest.approx([0, 1, expectile], abs=0.02)
 
 
 @pytest.mark.parametrize("flags", [["--reward-scale", "0.3"], ["--reward-scale", "0.5", "--no-split"]])

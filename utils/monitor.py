@@ -294,7 +294,7 @@ class Monitor:
         late = [game["return"] for game in late_games(self.games, self.frames)]
         result = {
             "game": self.protocol.game,
-            "seed": self.args.seed,
+            "seed": self.about["args"]["seed"],
             "steps": self.step,
             "frames": self.frames,
             "updates": self.updates,
