@@ -102,11 +102,10 @@ class Monitor:
     def _open(self) -> None:
         args, folder = self.args, self.folder
         stored = folder.config() if args.resume else None
-        seeds = atari.game_seeds((args.seed, 0, 0), args.num_envs)
         self.was_complete = bool(stored and folder.is_complete and args.total_timesteps <= folder.result()["steps"])
         if self.was_complete:
             command.say(f"{self.path} is already complete: a larger --total-timesteps trains it further")
-            self.envs = atari.Atari(self.protocol, seeds)
+            self._start_games()  # the script still asks for `obs`
             return
 
         self._refuse_what_cannot_work()
@@ -118,13 +117,16 @@ class Monitor:
         self._write_first_files(stored)
         self.cleanup.push(self._say_how_to_carry_on)
 
-        seeds = atari.game_seeds((args.seed, 0, self.step), args.num_envs)
-        self.envs = atari.Atari(self.protocol, seeds, args.threads or hardware.cores())
+        self._start_games()
         self.evaluation_steps = evaluation_steps(self.about["args"])
         command.say(f"{self.protocol}")
         command.say("parameters: " + ", ".join(f"{part} {n:,}" for part, n in self.about["parameters"].items()))
         self.logs = self.cleanup.enter_context(Logs(self.path, args, self.about["id"], self.step))
         self.logs.say(f"training on {self.device} from step {self.step:,} in {self.path}")
+
+    def _start_games(self) -> None:
+        seeds = atari.game_seeds((self.args.seed, 0, self.step), self.args.num_envs)
+        self.envs = atari.Atari(self.protocol, seeds, self.args.threads or hardware.cores())
 
     def _refuse_what_cannot_work(self) -> None:
         self._refuse_a_folder_in_use()

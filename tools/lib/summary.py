@@ -146,6 +146,8 @@ def calibration(evaluations: list[dict]) -> pd.DataFrame:
         fit = evaluation["calibration"]
         row = {"game": evaluation["game"], "agent": NAMES[evaluation["agent"]]}
         row |= {f"under {level:.0%}": f"{share:.0%}" for level, share in zip(fit["levels"], fit["under"], strict=True)}
-        rows.append(row | {key.replace("_", " "): f"{fit[key]:.2f}" for key in ("predicted_mean", "realised_mean")})
-        rows[-1]["CRPS"] = f"{fit['crps']:.2f}"
+        row["predicted mean"] = f"{fit['predicted_mean']:.2f}"
+        row["realised mean"] = f"{fit['realised_mean']:.2f}"
+        row["CRPS"] = f"{fit['crps']:.2f}"
+        rows.append(row)
     return pd.DataFrame(rows)
