@@ -27,7 +27,7 @@ from torch import Tensor, nn
 
 from utils import InputError, atari, command, hardware, models, settings
 from utils.flags import BatchSize, Count, Few, Fraction, Games, NonNegative, Pixels, Positive, Share, Threads, Whole
-from utils.graphs import graphed
+from utils.graphs import compiled, graphed
 from utils.logs import log
 from utils.monitor import Monitor
 from utils.replay import Batch, ReplayBuffer
@@ -90,6 +90,7 @@ class Args:
     cuda: bool = True  # use a GPU if there is one
     cuda_graphs: bool = True  # on a GPU, capture acting and the gradient as CUDA graphs
     gpu_replay: bool = True  # keep the replay on the GPU if it takes under half of the free memory there
+    compile: bool = False  # use torch.compile, which takes about a minute to start
     bf16: bool = True  # run the encoder in bfloat16 if the hardware has it
 
     # ---- The algorithm: its settings, its mathematics and its agent
@@ -426,7 +427,8 @@ def train(args: Args) -> Path:
         allow_gpu=args.gpu_replay,
     )
     act = graphed(partial(greedy_actions, agent), device, args.cuda_graphs)
-    learn = graphed(partial(backward, agent, target), device, args.cuda_graphs)
+    sample = graphed(partial(replay.sample, args.batch_size), replay.home, args.cuda_graphs)
+    learn = graphed(compiled(partial(backward, agent, target), device, args.compile), device, args.cuda_graphs)
     averaged_updates = max(1, args.average_steps // args.train_frequency)
 
     # Whatever is named here survives a kill. Add your own.
@@ -451,7 +453,7 @@ def train(args: Args) -> Path:
 
             # Learn.
             while run.updates < updates_due(run.step, args):
-                batch = replay.sample(args.batch_size, rng)
+                batch = sample()
                 learn(batch)
                 optimizer.step()
                 run.updates += 1

@@ -52,12 +52,25 @@ def test_the_replay_gives_the_same_batches_wherever_it_lives(monkeypatch):
         buffer.start(frames[0][:, None])
         for screens in frames[1:]:
             buffer.add(np.arange(2), np.ones(2), np.zeros(2, bool), screens)
-        batches.append([x.cpu() for x in buffer.sample(16, np.random.default_rng(0))])
+        batches.append([x.cpu() for x in buffer.transitions(torch.arange(50, 66, device=buffer.home))])
     torch.testing.assert_close(batches[1:], [batches[0]] * 2)
 
 
-def test_train_stop_resume_and_evaluate_on_a_cpu(script, tmp_path, monkeypatch):
-    stop_at(200, script, tiny(script, tmp_path, cuda=True))
+def test_captured_sampling_draws_anew_and_sees_later_steps():
+    buffer, screens = ReplayBuffer(64, 2, 3, 0.9, CUDA), np.zeros((2, 84, 84), np.uint8)
+    sample = graphed(partial(buffer.sample, 2000), CUDA, True)
+    buffer.start(screens[:, None])
+    for step in range(1, 20):
+        buffer.add(np.arange(2), np.ones(2), np.zeros(2, bool), screens + step)
+        batch = sample()
+        assert batch.ids.unique().tolist() == list(range(2 * step))
+        assert torch.equal(batch.obs[:, -1, 0, 0].long(), batch.ids // 2)
+    assert not torch.equal(sample().ids.clone(), sample().ids)
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_train_stop_resume_and_evaluate_on_a_cpu(script, tmp_path, monkeypatch, compile):
+    stop_at(200, script, tiny(script, tmp_path, cuda=True, compile=compile))
     resume(script, tmp_path)
     assert read_json(tmp_path / "result.json")["updates"] == 20
     assert all(tensor.is_cpu for tensor in torch.load(tmp_path / "model.pt", weights_only=True)["weights"].values())

@@ -61,7 +61,7 @@ def test_a_resume_halfway_through_the_decay_goes_on_as_if_nothing_happened(scrip
     A resume starts fresh games, so both runs are held to the transitions from before the cut.
     """
     seen, sample = updates_of(script, monkeypatch), ReplayBuffer.sample
-    monkeypatch.setattr(ReplayBuffer, "sample", lambda self, size, rng: sample(before_the_cut(self), size, rng))
+    monkeypatch.setattr(ReplayBuffer, "sample", lambda self, size: sample(before_the_cut(self), size))
     settings = {"exploration_steps": 400, "eval_episodes": 0, "tau": 0.5}
     script.train(tiny(script, tmp_path / "whole", **settings))
     whole = seen.copy()
@@ -78,7 +78,7 @@ def test_a_resume_halfway_through_the_decay_goes_on_as_if_nothing_happened(scrip
 def before_the_cut(buffer):
     """Whole games end at step 200, and they fill the first 204 slots."""
     view = copy.copy(buffer)
-    view.count = min(buffer.count, 204)
+    view.span = buffer.span.clamp(max=204)
     return view
 
 

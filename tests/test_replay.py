@@ -11,9 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 from stable_baselines3.common import buffers
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from utils import InputError, atari, hardware, replay
-from utils.replay import ReplayBuffer
+from utils.replay import Batch, ReplayBuffer
 
 CPU, GAMMA = torch.device("cpu"), 0.9
 
@@ -30,7 +31,7 @@ def numbers(obs):
 
 
 def everything(buffer):
-    ids = np.arange(buffer.oldest, buffer.count)
+    ids = torch.arange(buffer.oldest, buffer.count)
     return buffer.transitions(ids[buffer.usable(ids)])
 
 
@@ -96,10 +97,23 @@ def test_the_ring_holds_what_plain_lists_do_through_saves_and_loads(num_envs, n_
 
 def test_sampling_is_uniform_over_the_usable_transitions():
     buffer, _, _ = feed(ReplayBuffer(40, 2, 3, GAMMA, CPU), 2, ["go"] * 61 + ["cap"] + ["go"] * 10)
-    rng = np.random.default_rng(0)
-    drawn = [obs for _ in range(20) for obs in numbers(buffer.sample(100, rng).obs)]
+    drawn = [obs for _ in range(20) for obs in numbers(buffer.sample(100).obs)]
     assert set(drawn) == set(rows(everything(buffer)))
     assert chisquare([drawn.count(obs) for obs in set(drawn)]).pvalue > 0.01
+
+
+def test_a_ring_of_one_step_gives_only_that_step():
+    buffer, _, _ = feed(ReplayBuffer(40, 2, 3, GAMMA, CPU), 2, ["cap", "end"])
+    assert set(buffer.draw(500).tolist()) == {0, 1}
+
+
+def test_sampling_never_touches_the_host_and_sees_later_steps_without_python():
+    """As a CUDA graph needs. A trace, too, repeats the operations that it met, on the tensors that it met."""
+    buffer = ReplayBuffer(40, 2, 3, GAMMA, CPU)
+    feed(buffer, 2, ["go"] * 6)
+    traced = make_fx(lambda: buffer.sample(300))()  # it refuses to read a tensor's value
+    feed(buffer, 2, ["go"] * 70)
+    assert rows(Batch(*traced())) == rows(everything(buffer))
 
 
 def play_into(buffer, protocol, num_envs, steps):
@@ -180,7 +194,7 @@ def test_a_larger_ring_takes_over_one_that_has_wrapped(tmp_path):
 
 def test_a_batch_says_which_transitions_it_holds():
     buffer, _, _ = feed(ReplayBuffer(40, 2, 3, GAMMA, CPU), 2, ["go"] * 70)
-    batch = buffer.sample(30, np.random.default_rng(0))
+    batch = buffer.sample(30)
     assert [stack[-1] - 1 for stack in numbers(batch.obs)] == batch.ids.tolist()  # screens are numbered from 1
 
 

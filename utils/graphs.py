@@ -1,45 +1,66 @@
-"""A wrapper that replays a function as a CUDA graph. It changes the speed, never the result."""
+"""Wrappers that make a function of tensors faster: CUDA graphs, and torch's compiler."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-T = TypeVar("T")  # a tensor, or a named tuple of tensors
+from . import InputError
+
+T = TypeVar("T")
 WARM_UP_CALLS = 3
 
 
-def graphed(function: Callable[[T], Tensor], device: torch.device, enabled: bool) -> Callable[[T], Tensor]:
-    """On a GPU, the function's Python runs only in its first four calls. Later calls repeat the last one's kernels."""
+def compiled(function: Callable[..., T], device: torch.device, enabled: bool) -> Callable[..., T]:
+    """Fuse small operations. It changes the rounding and the random numbers, and so the run."""
+    if not enabled:
+        return function
+    try:
+        torch.compile(torch.neg)(torch.zeros(1, device=device))
+    except RuntimeError as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"--compile does not work on this machine: {cause}") from error
+    return torch.compile(function, dynamic=False)
+
+
+def graphed(function: Callable[..., T], device: torch.device, enabled: bool) -> Callable[..., T]:
+    """On a GPU, the function's Python runs only in its first four calls. Later calls repeat the last one's kernels.
+
+    Its arguments are tensors, or named tuples of them. Each call overwrites what the last one returned.
+    """
     return Graph(function) if enabled and device.type == "cuda" else function
 
 
 class Graph(Generic[T]):
-    def __init__(self, function: Callable[[T], Tensor]) -> None:
+    def __init__(self, function: Callable[..., T]) -> None:
         self.function = function
         self.graph = torch.cuda.CUDAGraph()
         self.stream = torch.cuda.Stream()
         self.calls = 0
 
-    def __call__(self, argument: T) -> Tensor:
+    def __call__(self, *arguments: Any) -> T:
         self.calls += 1
         if self.calls <= WARM_UP_CALLS:  # real calls, so that every call counts once
             torch.cuda.synchronize()
             with torch.cuda.stream(self.stream):
-                output = self.function(argument)
+                output = self.function(*arguments)
             torch.cuda.synchronize()
             return output
         if self.calls == WARM_UP_CALLS + 1:
-            self.argument = copy.deepcopy(argument)
+            self.arguments = copy.deepcopy(arguments)
             with torch.cuda.graph(self.graph, stream=self.stream):
-                self.output = self.function(self.argument)
-        for captured, tensor in zip(tensors(self.argument), tensors(argument), strict=True):
+                self.output = self.function(*self.arguments)
+        for captured, tensor in zip(tensors(self.arguments), tensors(arguments), strict=True):
             captured.copy_(tensor)
         self.graph.replay()
         return self.output
 
 
-def tensors(argument: Any) -> tuple[Tensor, ...]:
-    return argument if isinstance(argument, tuple) else (argument,)
+def tensors(nested: Any) -> Iterator[Tensor]:
+    if isinstance(nested, Tensor):
+        yield nested
+    else:
+        for part in nested:
+            yield from tensors(part)

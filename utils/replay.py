@@ -4,6 +4,8 @@ It is a ring of observations, numbered in order of arrival. A slot holds one scr
 screens of its stack, and the step taken from it, with the number of the observation that followed. The last
 screen of a game has no successor, and neither has the newest one of a game in progress. An n-step return follows
 the successors, so it cannot cross into another game, a resume's cut or the ring's seam.
+
+Sampling is tensor operations of fixed shapes, where the ring lives. So a GPU can replay it as a graph.
 """
 
 import shutil
@@ -19,8 +21,11 @@ from .files import load_screens, save_screens
 
 SCREEN, STACK = 84, 4
 NONE = -1  # no successor; in a stack, the blank before a game's first screen
-SLOT = np.dtype([("stack", "i8", STACK), ("next", "i8"), ("action", "i8"), ("reward", "f4"), ("terminal", "?")])
+FIELDS = [("stack", "i8", STACK), ("next", "i8"), ("action", "i8"), ("reward", "f4"), ("terminal", "?")]
+SLOT = np.dtype(FIELDS, align=True)
+SAVED_SLOT = np.dtype(FIELDS)
 SLOT_BYTES = SCREEN * SCREEN + SLOT.itemsize
+SPARE_DRAWS = 64  # to stand in for the few observations from which no step was taken
 CHUNK = 10_000  # screens in one checkpoint file, at most
 PACKED_BYTES = 400  # of a screen on disk, in a game that packs badly
 HEADROOM = 600_000_000  # bytes left for the networks, the batches and a checkpoint on its way to disk
@@ -61,10 +66,16 @@ class ReplayBuffer:
         self.n_step = n_step
         self.gamma = gamma
         self.device = device
-        self.frames = torch.empty(size + 1, SCREEN, SCREEN, dtype=torch.uint8, device=device if on_gpu else "cpu")
+        self.home = device if on_gpu else torch.device("cpu")
+        self.frames = torch.empty(size + 1, SCREEN, SCREEN, dtype=torch.uint8, device=self.home)
         self.frames[size] = 0  # the blank screen
-        self.slots = np.zeros(size, SLOT)
-        self.newest = np.full(num_envs, NONE)  # each environment's latest observation
+        self.slots = torch.zeros(size, SLOT.itemsize, dtype=torch.uint8, device=self.home)  # one write fills all fields
+        self.stacks = self.slots[:, :32].view(torch.long)
+        self.successors, self.actions = self.slots[:, 32:48].view(torch.long).unbind(1)
+        self.rewards = self.slots[:, 48:52].view(torch.float32)[:, 0]
+        self.terminals = self.slots[:, 52].view(torch.bool)
+        self.span = torch.zeros(2, dtype=torch.long, device=self.home)  # `oldest` and `count`, where a graph sees them
+        self.playing = np.zeros(num_envs, SLOT)  # each environment's latest observation
         self.clear()
 
     def clear(self) -> None:
@@ -76,71 +87,90 @@ class ReplayBuffer:
     def oldest(self) -> int:
         return max(self.first, self.count - self.size)
 
+    @property
+    def newest(self) -> np.ndarray:
+        """The number of each environment's latest observation."""
+        return self.playing["stack"][:, -1].copy()
+
+    # ---- Storing
     def start(self, obs: np.ndarray, where: np.ndarray | None = None) -> None:
         """Begin new games from their first observations, in all environments or `where` a mask is set."""
         envs = np.arange(len(obs)) if where is None else np.flatnonzero(where)
         if len(envs):
-            self.newest[envs] = self._append(obs[envs, -1], np.full((len(envs), STACK - 1), NONE))
+            self.playing[envs] = self._append(obs[envs, -1], np.full((len(envs), STACK - 1), NONE))
+            self._write(self.playing[envs])
 
     def add(self, actions: np.ndarray, rewards: np.ndarray, terminals: np.ndarray, frames: np.ndarray) -> None:
         """Store one step of every environment. A terminal ends the bootstrap; only `start` ends the game."""
-        rows = self.newest % self.size
-        self.newest = self._append(frames, self.slots["stack"][rows, 1:])
+        played = self.playing
+        self.playing = self._append(frames, played["stack"][:, 1:])
         for field, value in ("next", self.newest), ("action", actions), ("reward", rewards), ("terminal", terminals):
-            self.slots[field][rows] = value
+            played[field] = value
+        self._write(np.concatenate([played, self.playing]))
 
     def _append(self, frames: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+        """Store screens, and give their slots."""
         ids = self.count + np.arange(len(frames))
-        rows, home = ids % self.size, self.frames.device
-        self.frames.index_copy_(0, move(rows, home), move(frames, home))
-        self.slots["stack"][rows] = np.column_stack([earlier, ids])
-        self.slots["next"][rows] = NONE
+        self.frames.index_copy_(0, move(ids % self.size, self.home), move(frames, self.home))
         self.count += len(frames)
-        return ids
+        slots = np.zeros(len(frames), SLOT)
+        slots["stack"] = np.column_stack([earlier, ids])
+        slots["next"] = NONE
+        return slots
 
-    def usable(self, ids: np.ndarray) -> np.ndarray:
+    def _write(self, slots: np.ndarray) -> None:
+        rows = move(slots["stack"][:, -1] % self.size, self.home)
+        self.slots.index_copy_(0, rows, move(slots[:, None].view(np.uint8), self.home))
+        self.span.copy_(move(np.array([self.oldest, self.count]), self.home))
+
+    # ---- Sampling
+    def sample(self, batch_size: int) -> Batch:
+        return self.transitions(self.draw(batch_size))
+
+    def usable(self, ids: Tensor) -> Tensor:
         """Whether a step was taken from each observation, and the ring still holds its whole stack."""
-        slots = self.slots[ids % self.size]
-        return (slots["next"] != NONE) & ((slots["stack"] >= self.oldest) | (slots["stack"] == NONE)).all(1)
+        rows = ids % self.size
+        stacks = self.stacks[rows]
+        return (self.successors[rows] != NONE) & ((stacks >= self.span[0]) | (stacks == NONE)).all(1)
 
-    def sample(self, batch_size: int, rng: np.random.Generator) -> Batch:
-        return self.transitions(self.draw(batch_size, rng))
+    def draw(self, count: int) -> Tensor:
+        """The ids of transitions, uniformly and with replacement: the first usable ones of more than enough."""
+        oldest, end = self.span
+        ids = oldest + torch.randint(2**62, (count + SPARE_DRAWS,), device=self.home) % (end - oldest)
+        usable = self.usable(ids)
+        order = usable.byte().argsort(descending=True, stable=True)
+        return ids[order[torch.arange(count, device=self.home) % usable.sum()]]  # a nearly empty ring repeats some
 
-    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """The ids of transitions, uniformly and with replacement."""
-        ids = rng.integers(self.oldest, self.count, count)
-        for _ in range(10_000):
-            if not (redraw := ~self.usable(ids)).any():
-                return ids
-            ids[redraw] = rng.integers(self.oldest, self.count, redraw.sum())
-        raise RuntimeError("the replay holds no transition yet")
-
-    def transitions(self, ids: np.ndarray) -> Batch:
-        last, rewards, discounts = ids, np.zeros(len(ids), np.float32), np.ones(len(ids), np.float32)
+    def transitions(self, ids: Tensor) -> Batch:
+        last = ids
+        rewards = torch.zeros(len(ids), device=self.home)
+        discounts = torch.ones(len(ids), device=self.home)
         for _ in range(self.n_step):
-            slots = self.slots[last % self.size]
-            going = (slots["next"] != NONE) & (discounts > 0)
-            rewards += going * discounts * slots["reward"]
-            discounts *= np.where(going, self.gamma * ~slots["terminal"], 1)
-            last = np.where(going, slots["next"], last)
+            rows = last % self.size
+            successors = self.successors[rows]
+            going = (successors != NONE) & (discounts > 0)
+            rewards.addcmul_(going * discounts, self.rewards[rows])
+            discounts = torch.where(going, self.gamma * discounts * ~self.terminals[rows], discounts)
+            last = torch.where(going, successors, last)
+        obs, next_obs = self._screens(self.stacks[torch.cat([ids, last]) % self.size]).chunk(2)
         return Batch(
-            obs=self._stacks(ids),
-            actions=move(self.slots["action"][ids % self.size], self.device),
+            obs=obs,
+            actions=move(self.actions[ids % self.size], self.device),
             rewards=move(rewards, self.device),
             discounts=move(discounts, self.device),
-            next_obs=self._stacks(last),
+            next_obs=next_obs,
             ids=move(ids, self.device),
         )
 
     def newest_obs(self) -> Tensor:
         """What each environment shows now, on the device. (E, 4, 84, 84) uint8"""
-        return self._stacks(self.newest)
+        return self._screens(move(self.playing["stack"], self.home))
 
-    def _stacks(self, ids: np.ndarray) -> Tensor:
-        stacks = self.slots["stack"][ids % self.size]  # (B, 4)
-        rows = move(np.where(stacks == NONE, self.size, stacks % self.size).ravel(), self.frames.device)
+    def _screens(self, stacks: Tensor) -> Tensor:  # (B, 4) -> (B, 4, 84, 84)
+        rows = torch.where(stacks == NONE, self.size, stacks % self.size).flatten()
         return channels_last(move(self.frames.index_select(0, rows), self.device))
 
+    # ---- Saving
     def save(self, folder: Path, name: str) -> dict[str, Any]:
         """Write the screens that are new since the last save, and give the rest as a state for `load`."""
         folder.mkdir(exist_ok=True)
@@ -148,25 +178,24 @@ class ReplayBuffer:
         for start in range(chunks[-1][1] if chunks else self.oldest, self.count, CHUNK):
             end = min(start + CHUNK, self.count)
             file = f"frames-{name}-{start:010d}-{end:010d}.zst"
-            rows = torch.arange(start, end, device=self.frames.device) % self.size
+            rows = torch.arange(start, end, device=self.home) % self.size
             save_screens(folder / file, self.frames.index_select(0, rows).cpu().numpy())
             chunks.append((start, end, file))
         self.chunks = chunks
-        slots = torch.from_numpy(self.slots[: self.count].view(np.uint8)).clone()
+        slots = self.slots[: self.count, : SAVED_SLOT.itemsize].cpu().flatten().clone()
         return {"count": self.count, "first": self.oldest, "chunks": chunks, "slots": slots}
 
     def load(self, folder: Path, state: dict[str, Any]) -> None:
         """Restore a save, which a smaller ring may have made. Call `start` next: the games in progress are gone."""
-        slots = state["slots"].numpy().view(SLOT) if state["count"] else self.slots[:1]
+        slots = state["slots"].numpy().view(SAVED_SLOT) if state["count"] else np.zeros(1, SAVED_SLOT)
         self.count = state["count"]
         self.chunks = state["chunks"]
         self.first = max(state.get("first", 0), self.count - len(slots))
-        ids = np.arange(self.oldest, self.count)
-        self.slots[ids % self.size] = slots[ids % len(slots)]
+        self._write(slots[np.arange(self.oldest, self.count) % len(slots)].astype(SLOT))
         for start, end, file in self.chunks:
             frames = torch.from_numpy(load_screens(folder / Path(file).name))
-            rows = torch.arange(max(start, self.oldest), end, device=self.frames.device) % self.size
-            self.frames.index_copy_(0, rows, frames[-len(rows) :].to(self.frames.device))
+            rows = torch.arange(max(start, self.oldest), end, device=self.home) % self.size
+            self.frames.index_copy_(0, rows, frames[-len(rows) :].to(self.home))
 
     def check_disk(self, folder: Path, other_bytes: int) -> None:
         """Refuse a disk that checkpoints could fill. During a save it holds two, at worst with nothing shared."""

@@ -22,6 +22,7 @@ OPERATIONAL = {
     "cuda",
     "cuda_graphs",
     "gpu_replay",
+    "compile",
     "bf16",
     "track",
     "wandb_project_name",

@@ -12,7 +12,8 @@ from tools.lib.runs import Run
 from utils.settings import OPERATIONAL
 
 NO_TRAIT = OPERATIONAL | {"seed", "env_id", "eval_episodes", "eval_frames"}
-ROUNDING = "bf16", "cuda", "cuda_graphs", "gpu_replay", "threads"  # they part runs only where a seed was run both ways
+# These part runs only where a seed was run both ways.
+ROUNDING = "bf16", "compile", "cuda", "cuda_graphs", "gpu_replay", "threads"
 SIZE = "encoder", "parameters"  # an agent's sizes lie on one line
 
 
