@@ -46,6 +46,16 @@ def test_a_name_gives_its_game_and_protocol_at_four_frames_a_step(name, game, st
     assert envs.info["episode_frame_number"][0] - before == 20
 
 
+def test_a_game_on_a_used_emulator_is_the_one_that_a_new_emulator_plays():
+    protocol = Protocol("Phoenix", noop_max=30, max_frames=400)
+    for game in atari.play(lambda obs: obs.sum((1, 2, 3)) % 8, protocol, 19, 0, 0.5, keep=100)[16:]:
+        fresh = Atari(protocol, np.array([game.seed]))
+        for t, action in enumerate(game.actions):
+            assert np.array_equal(fresh.obs[0], game.seen[t])
+            fresh.send(np.array([action]))
+            fresh.recv()
+
+
 def test_every_single_player_id_of_gymnasium_resolves_to_its_rom():
     specs = [spec for spec in gymnasium.registry.values() if "game" in spec.kwargs]
     specs = [spec for spec in specs if spec.kwargs["game"] not in atari.TWO_PLAYER_ROMS]

@@ -132,6 +132,9 @@ class Atari:
     def __init__(self, protocol: Protocol, seeds: np.ndarray, threads: int = 1) -> None:
         self.env = emulator(protocol, len(seeds), threads)
         self.num_actions = len(self.env.ale.get_action_set())
+        self.reset(seeds)
+
+    def reset(self, seeds: np.ndarray) -> None:
         self.obs: np.ndarray  # (E, 4, 84, 84) uint8, newest screen last, blank before a game's first
         self.obs, self.info = self.env.reset(seed=seeds)
         self.scores = np.zeros(len(seeds))
@@ -178,8 +181,8 @@ class Playthrough(NamedTuple):
 class Player:
     """One ε-greedy game on an emulator of its own."""
 
-    def __init__(self, protocol: Protocol, seed: int, epsilon: float, keep: int) -> None:
-        self.env = Atari(protocol, np.array([seed]))
+    def __init__(self, env: Atari, seed: int, epsilon: float, keep: int) -> None:
+        self.env = env
         self.rng = np.random.default_rng(seed)
         self.seed = seed
         self.epsilon = epsilon
@@ -222,17 +225,22 @@ def play(
     """Play whole games, each to its end, so that short ones are not favoured. Each keeps up to `keep` of its states."""
     waiting = list(enumerate(game_seeds((seed, 1, 1), episodes).tolist()))  # (seed, 0, step) are the training games
     running, played = dict[int, Player](), {}
+    idle: list[Atari] = []  # to reset an emulator takes half as long as to build one
     while waiting or running:
         while waiting and len(running) < 16:
             number, game_seed = waiting.pop(0)
-            running[number] = Player(protocol, game_seed, epsilon, keep)
+            if idle:
+                (env := idle.pop()).reset(np.array([game_seed]))
+            else:
+                env = Atari(protocol, np.array([game_seed]))
+            running[number] = Player(env, game_seed, epsilon, keep)
         greedy = policy(np.concatenate([player.env.obs for player in running.values()]))
         for action, player in zip(greedy, running.values(), strict=True):
             player.send(action)
         for number, player in list(running.items()):
             if game := player.recv():
                 played[number] = game
-                del running[number]
+                idle.append(running.pop(number).env)
     return [played[number] for number in range(episodes)]
 
 
