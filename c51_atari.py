@@ -11,6 +11,7 @@ The head and loss are the paper's. The recipe around them is made to learn early
 
 import copy
 import math
+from bisect import bisect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -23,7 +24,20 @@ import torch
 from torch import Tensor, nn
 
 from utils import InputError, atari, command, hardware, models, settings
-from utils.flags import BatchSize, Count, Few, Fraction, Games, NonNegative, Pixels, Positive, Share, Threads, Whole
+from utils.flags import (
+    BatchSize,
+    Budget,
+    Count,
+    Few,
+    Fraction,
+    Games,
+    NonNegative,
+    Pixels,
+    Positive,
+    Share,
+    Threads,
+    Whole,
+)
 from utils.graphs import compiled, graphed
 from utils.logs import log
 from utils.monitor import Monitor
@@ -38,7 +52,8 @@ class Args:
     env_id: str = "Phoenix"  # the game: Phoenix, name_this_game, ALE/Pong-v5, PongNoFrameskip-v4...
     total_timesteps: Count = 10_000_000  # steps to train for, rounded up to a multiple of --num-envs
     seed: Whole = 1  # the same seed, machine and threads give the same run on a CPU
-    encoder: Literal["compact", "nature"] = "compact"  # 142,880 or 1,684,128 parameters
+    parameters: Budget | None = None  # size the encoder so that the whole agent comes just under this: 12k, 40k, 1.5M
+    encoder: Literal["pooled", "compact", "nature"] = "pooled"  # only pooled can be sized; nature is the usual CNN
     exp_name: str = Path(__file__).stem  # the experiment's name, in the run folder's name and in reports
     run_dir: str | None = None  # a new folder for the run, in place of runs/<game>__<exp-name>__<seed>__<time>
     resume: str | None = None  # the folder of a run to carry on, or to extend with a larger --total-timesteps
@@ -50,9 +65,11 @@ class Args:
     batch_size: BatchSize = 64  # transitions an update
     learning_starts: Count = 8_000  # steps before the first update
     train_frequency: Count = 16  # steps between updates
-    target_network_frequency: Count = 2_000  # steps between target network updates
-    tau: Share = 1.0  # how far the target network then moves to the online one; 1 copies it
-    learning_rate: Positive = 5e-4  # Adam's step size
+    target_network_frequency: Count | None = None  # steps between its moves; None: every update, and it also plays
+    tau: Share | None = None  # how far the target then moves to the online network; None: 0.02, or 1 given a frequency
+    learning_rate: Positive = 5e-4  # the step size
+    muon: bool = True  # train the pooled encoder's matrices with Muon; all else has Adam
+    weight_decay: NonNegative = 0.1  # of Muon's matrices, times the learning rate
     adam_eps: Positive = 1e-6  # Adam's epsilon
     max_grad_norm: NonNegative = 0.0  # clip the gradient to this norm; 0 does not clip
     screen_shift: Pixels = 1  # move each replayed screen at random by up to this many pixels; 0 does not
@@ -149,7 +166,7 @@ class Agent(nn.Module):
 
 
 class FirstLayer(nn.Conv2d):
-    """8×8 filters of stride 4, on pixels from 0 to 255."""
+    """8×8 filters of stride 4, on pixels from 0 to 255. To 20×20."""
 
     def __init__(self, channels: int, zero_sum: bool) -> None:
         super().__init__(4, channels, 8, stride=4)
@@ -162,27 +179,50 @@ class FirstLayer(nn.Conv2d):
         return nn.functional.conv2d(pixels, weight, self.bias, self.stride)
 
 
+class Residual(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)
+
+
 class Encoder(nn.Module):
-    """Screens to features: the network of Mnih et al. 2015, or one a twelfth of its size."""
+    """Screens to features. The three sizes are those of the pooled network."""
 
     bf16 = False  # `train` turns it on
 
-    def __init__(self, args: Args) -> None:
+    def __init__(self, args: Args, channels: int = 32, features: int = 144, inner: int = 32) -> None:
         super().__init__()
-        compact = args.encoder == "compact"
-        channels = (16, 32, 16) if compact else (32, 64, 64)
-        self.num_features = 160 if compact else 512
-        self.first = FirstLayer(channels[0], zero_sum=compact)  # to 20×20
-        self.layers = nn.Sequential(
-            nn.ReLU(inplace=True),
-            nn.Conv2d(channels[0], channels[1], 4, stride=2),  # to 9×9
-            nn.ReLU(inplace=True),
-            nn.Conv2d(channels[1], channels[2], 3),  # to 7×7
-            nn.ReLU(inplace=True),
-            nn.Flatten(),
-            nn.Linear(channels[2] * 7 * 7, self.num_features),
-        )
-        self.norm = nn.LayerNorm(self.num_features) if compact else nn.Identity()
+        if args.encoder == "pooled":
+            filters = min(channels, 16 if channels < 64 else 32)
+            self.first = FirstLayer(filters, zero_sum=True)
+            self.layers = nn.Sequential(
+                nn.MaxPool2d(2),  # to 10×10
+                nn.ReLU(inplace=True),
+                nn.Conv2d(filters, channels, 3, padding=1),
+                nn.MaxPool2d(2),  # to 5×5
+                Residual(
+                    nn.ReLU(),
+                    nn.Conv2d(channels, inner, 3, padding=1),
+                    nn.ReLU(inplace=True),
+                    nn.Conv2d(inner, channels, 3, padding=1),
+                ),
+                nn.ReLU(inplace=True),
+                nn.Flatten(),
+                nn.Linear(channels * 5 * 5, features),
+            )
+        else:  # the network of Mnih et al. 2015, or one a twelfth of its size
+            filters, second, third, features = (32, 64, 64, 512) if args.encoder == "nature" else (16, 32, 16, 160)
+            self.first = FirstLayer(filters, zero_sum=args.encoder == "compact")
+            self.layers = nn.Sequential(
+                nn.ReLU(inplace=True),
+                nn.Conv2d(filters, second, 4, stride=2),  # to 9×9
+                nn.ReLU(inplace=True),
+                nn.Conv2d(second, third, 3),  # to 7×7
+                nn.ReLU(inplace=True),
+                nn.Flatten(),
+                nn.Linear(third * 7 * 7, features),
+            )
+        self.norm = nn.Identity() if args.encoder == "nature" else nn.LayerNorm(features)
+        self.num_features = features
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, obs: Tensor) -> Tensor:  # (B, 4, 84, 84) uint8 -> (B, features) float32
@@ -193,11 +233,79 @@ class Encoder(nn.Module):
         return self.norm(features.float()).relu()
 
 
+def sizes_within(budget: int, args: Args, num_actions: int) -> tuple[int, int, int]:
+    """The encoder's sizes that bring the whole agent just under a budget. Each takes what the coarser ones left."""
+
+    def total(*sizes: int) -> int:
+        with torch.random.fork_rng(devices=[]):
+            return models.sizes(make_agent(args, num_actions, Encoder(args, *sizes)))["total"]
+
+    def largest(choices: range, total_with: Callable[[int], int]) -> int:
+        return choices[max(0, bisect(choices, budget, key=total_with) - 1)]
+
+    if budget < (smallest := total(8, 4, 8)):
+        raise InputError(f"--parameters {budget} is too few for this head: the smallest that fits is {smallest}")
+    channels = largest(range(8, 161, 8), lambda n: total(n, n * n // 12, n))
+    features = largest(range(4, 4096), lambda n: total(channels, n, channels))
+    inner = largest(range(channels, 1024), lambda n: total(channels, features, n))
+    return channels, features, inner
+
+
 def make_agent(args: Args, num_actions: int, encoder: Encoder | None = None) -> Agent:
     """For `train` and for every tool. The toy problems bring an encoder of their own."""
     if encoder is None:
-        encoder = Encoder(args)
+        sizes = sizes_within(args.parameters, args, num_actions) if args.parameters else ()
+        encoder = Encoder(args, *sizes)
     return Agent(encoder, encoder.num_features, num_actions, args)
+
+
+def orthogonalised(x: Tensor) -> Tensor:
+    """A matrix with its singular values brought near 1, by Newton-Schulz steps. Quickest on a wide one."""
+    x = x / (x.norm() + 1e-7)
+    for _ in range(5):
+        gram = x @ x.T
+        x = x.addmm(gram.addmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x
+
+
+class Muon(torch.optim.Adam):
+    """Adam, except that the encoder's matrices follow their orthogonalised momentum (Jordan et al. 2024)."""
+
+    def __init__(self, agent: Agent, args: Args) -> None:
+        super().__init__(agent.parameters(), args.learning_rate, eps=args.adam_eps, fused=True)
+        self.matrices = [weight for weight in agent.encoder.parameters() if weight.dim() > 1 and weight.requires_grad]
+        self.decay = args.weight_decay
+        self.bf16 = agent.encoder.bf16
+        self.steer = graphed(self.directions, next(agent.parameters()).device, args.cuda_graphs)
+        for matrix in self.matrices:  # Adam expects a step in every state
+            self.state[matrix] = {"step": torch.zeros(()), "momentum": torch.zeros_like(matrix)}
+
+    def directions(self, gradients: list[Tensor]) -> list[Tensor]:
+        found = []
+        for matrix, gradient in zip(self.matrices, gradients, strict=True):
+            momentum = self.state[matrix]["momentum"].lerp_(gradient, 0.05)
+            ahead = gradient.lerp(momentum, 0.95).flatten(1)  # Nesterov's
+            if self.bf16 and ahead.numel() > 20_000:  # smaller ones are quicker in float32
+                ahead = ahead.bfloat16()
+            size = 0.2 * max(ahead.shape) ** 0.5  # that of Adam's steps, so that one rate serves both
+            found.append((self.decay * matrix).add_(orthogonalised(ahead).view(matrix.shape), alpha=size))
+        return found
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        gradients = [torch.zeros_like(matrix) if matrix.grad is None else matrix.grad for matrix in self.matrices]
+        for matrix, direction in zip(self.matrices, self.steer(gradients), strict=True):
+            matrix.sub_(direction, alpha=self.param_groups[0]["lr"])
+            matrix.grad = None  # so that Adam passes it over
+        super().step()
+        for matrix, gradient in zip(self.matrices, gradients, strict=True):
+            matrix.grad = gradient  # a CUDA graph writes the next one there
+
+
+def make_optimizer(agent: Agent, args: Args) -> torch.optim.Optimizer:
+    if args.muon and args.encoder == "pooled":
+        return Muon(agent, args)
+    return torch.optim.Adam(agent.parameters(), args.learning_rate, eps=args.adam_eps, fused=True)
 
 
 def pick(outputs: Tensor, actions: Tensor) -> Tensor:  # one action's outputs: (B, A, ...), (B,) -> (B, ...)
@@ -290,7 +398,7 @@ def train(args: Args) -> Path:
         models.start_from(agent, args)
     target = copy.deepcopy(agent).requires_grad_(False).eval()
     average = copy.deepcopy(target)  # the saved model: one snapshot's greedy policy is much noisier
-    optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=args.adam_eps, fused=True)
+    optimizer = make_optimizer(agent, args)
     replay = ReplayBuffer(
         size=args.buffer_size,
         num_envs=args.num_envs,
@@ -300,9 +408,14 @@ def train(args: Args) -> Path:
         total_steps=args.total_timesteps,
         allow_gpu=args.gpu_replay,
     )
-    act = graphed(partial(greedy_actions, agent), device, args.cuda_graphs)
+    if args.target_network_frequency:
+        player, target_period, tau = agent, args.target_network_frequency, args.tau or 1.0
+    else:  # a target that keeps close behind is a steadier player than the online network
+        player, target_period, tau = target, args.train_frequency, args.tau or 0.02
+    act = graphed(partial(greedy_actions, player), device, args.cuda_graphs)
     sample = graphed(partial(replay.sample, args.batch_size), replay.home, args.cuda_graphs)
     learn = graphed(compiled(partial(backward, agent, target), device, args.compile), device, args.cuda_graphs)
+    move_target = graphed(partial(follow, target, agent, tau), device, args.cuda_graphs)
     averaged_updates = max(1, args.average_steps // args.train_frequency)
 
     # Whatever is named here survives a kill. Add your own.
@@ -332,8 +445,8 @@ def train(args: Args) -> Path:
                 optimizer.step()
                 run.updates += 1
                 steps_learned = run.updates * args.train_frequency
-                if steps_learned % args.target_network_frequency < args.train_frequency:
-                    follow(target, agent, args.tau)
+                if steps_learned % target_period < args.train_frequency:
+                    move_target()
                 unaveraged = max(0, updates_due(run.next_evaluation, args) - averaged_updates)
                 if run.updates > unaveraged:  # a running mean, over the last updates before each evaluation
                     follow(average, agent, 1 / (run.updates - unaveraged))

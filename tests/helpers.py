@@ -23,7 +23,6 @@ TINY = {
     "learning_starts": 80,
     "exploration_steps": 40,
     "batch_size": 8,
-    "target_network_frequency": 64,
     "max_episode_frames": 200,
     "eval_episodes": 2,
     "threads": 1,
@@ -114,7 +113,8 @@ def chart(folder, tag):
 def assert_one_whole_run(folder, steps, updates):
     result, games = read_json(folder / "result.json"), read_games(folder)
     assert (result["steps"], result["updates"]) == (steps, updates)
-    assert {int(state["step"]) for state in saved(folder)["parts"]["optimizer"]["state"].values()} == {updates}
+    states = saved(folder)["parts"]["optimizer"]["state"].values()
+    assert {int(state["step"]) for state in states if "exp_avg" in state} == {updates}  # Adam's
     at = [game["step"] for game in games]
     assert at == sorted(set(at))
     logged = chart(folder, "charts/episodic_return") if games else []

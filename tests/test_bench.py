@@ -1,7 +1,7 @@
 from helpers import read_json, tool
 
 from tools import bench
-from tools.lib import contenders, scripts
+from tools.lib import scripts
 
 
 def test_ratios_are_taken_within_a_turn():
@@ -15,20 +15,21 @@ def test_ratios_are_taken_within_a_turn():
 
 
 def test_our_scripts_race_the_peers_on_the_peers_network():
-    encoders = {
-        section: {
-            scripts.parse_flags(scripts.load(own[0]), own[1]).encoder
-            for function, _, *own in line_up.values()
-            if function is contenders.script
+    def args_of(name, encoder):
+        line_ups = bench.line_ups(["vf_atari.py"], "Phoenix", encoder)
+        _, _, script, flags, _ = (line_ups["peers"] | line_ups["heads"])[name]
+        return scripts.parse_flags(scripts.load(script), flags)
+
+    for encoder in None, "compact":
+        assert {args_of(f"C51, {name}", encoder).encoder for name in ("identical settings", "equal samples")} == {
+            "nature"
         }
-        for section, line_up in bench.line_ups(["vf_atari.py"], "Phoenix", "compact").items()
-    }
-    assert encoders == {"peers": {"nature"}, "heads": {"compact"}, "replay": {"compact"}}
+        assert args_of("vf_atari.py, Phoenix", encoder).encoder == (encoder or "pooled")
 
 
 def test_each_kind_of_contender_takes_its_turn(tmp_path, monkeypatch):
     kinds = "plain baseline", "Stable-Baselines3 DQN", "C51, defaults", "emulator alone"
-    peers = bench.line_ups(["c51_atari.py"], "Phoenix", "nature")["peers"]
+    peers = bench.line_ups(["c51_atari.py"], "Phoenix", None)["peers"]
     monkeypatch.setattr(bench, "line_ups", lambda *_: {"heads": {kind: peers[kind] for kind in kinds}})
     short = "--repeats", 1, "--seconds", 1, "--threads", 1
     tool("bench", "c51_atari.py", "--section", "heads", *short, "--output", tmp_path / "bench.json")

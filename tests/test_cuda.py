@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -20,7 +21,8 @@ def test_captured_acting_and_learning_are_the_eager_ones(script, bf16):
     results = []
     for capture in True, False:
         agent, target = copy.deepcopy(first), copy.deepcopy(first).eval()
-        optimizer = torch.optim.Adam(agent.parameters(), 1e-4, eps=1e-4, fused=True)
+        optimizer = script.Muon(agent, replace(agent.args, learning_rate=1e-4, adam_eps=1e-4, cuda_graphs=capture))
+        move_target = graphed(partial(script.follow, target, agent, 0.5), CUDA, capture)
         act = graphed(partial(script.greedy_actions, agent), CUDA, capture)
         learn = graphed(partial(script.backward, agent, target), CUDA, capture)
         torch.manual_seed(1)
@@ -30,7 +32,7 @@ def test_captured_acting_and_learning_are_the_eager_ones(script, bf16):
             seen.append(learn(batch).mean().item())
             optimizer.step()
             optimizer.param_groups[0]["lr"] /= 2
-            script.follow(target, agent, 0.5)
+            move_target()
         results.append((seen, agent.state_dict()))
     torch.testing.assert_close(*results, rtol=0.02 if bf16 else 1e-3, atol=1e-4)
 

@@ -6,6 +6,7 @@ import shutil
 
 import pandas as pd
 import pytest
+import torch
 from helpers import ROOT, edited, source, tiny_flags, tool, with_algorithm
 
 from tools.lib import manual, scripts
@@ -53,7 +54,7 @@ def test_the_forking_page_gives_a_qr_dqn_that_every_tool_takes(tmp_path, monkeyp
     monkeypatch.setattr(scripts, "ROOT", tmp_path)
     monkeypatch.chdir(tmp_path)
     follow(page)
-    assert pd.read_csv("report/runs.csv").set_index("agent")["head_parameters"]["qr_atari"] == 161 * 8 * 32
+    assert pd.read_csv("report/runs.csv").set_index("agent")["head_parameters"]["qr_atari"] == 145 * 8 * 32
     assert "mean score" in capsys.readouterr().out and (tmp_path / "qr.mp4").exists()
 
 
@@ -61,6 +62,9 @@ def test_the_forking_page_gives_a_qr_dqn_that_every_tool_takes(tmp_path, monkeyp
 def test_the_commands_for_published_settings_use_the_published_network_and_exploration(page):
     script, *flags = commands(ROOT / "docs" / page)[-1]
     args = scripts.parse_flags(scripts.load(script), flags)
+    module = scripts.load(script)
+    assert type(module.make_optimizer(module.make_agent(args, 6), args)) is torch.optim.Adam
+    assert args.target_network_frequency and not args.tau  # so the target is copied, and does not play
     assert (args.encoder, args.exploration_fraction) == ("nature", {"cleanrl.md": 0.1, "nfdrl.md": 0.2}[page])
 
 

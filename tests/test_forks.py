@@ -74,7 +74,7 @@ def printed(capsys, *words):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_recipe_resumes_and_every_tool_is_right_on_it(recipe, fork, tmp_path, capsys):
     script, folder = fork(cooked(recipe)), tmp_path / "run"
-    flags = {"channels": 24} if recipe == ENCODER else {}
+    flags = {"kernel": 5} if recipe == ENCODER else {}
     stop_at(200, script, tiny(script, folder, eval_episodes=1, max_episode_frames=500, eval_epsilon=0.3, **flags))
     resume(script, folder)
     assert_one_whole_run(folder, 400, 20)
@@ -106,10 +106,10 @@ def test_a_whole_copy_from_version_0_1_is_told_how_to_upgrade(tmp_path):
 )
 def test_batchnorm_learns_only_in_the_loss_and_reaches_every_copy(base, recipes, flags, fork, tmp_path):
     script = fork(cooked(*recipes, base=base))
-    folder = script.train(tiny(script, tmp_path / "run", average_steps=0, eval_episodes=1, **flags))
+    folder = script.train(tiny(script, tmp_path / "run", average_steps=0, tau=1, eval_episodes=1, **flags))
     parts = saved(folder)["parts"]
-    assert parts["agent"]["encoder.layers.2.num_batches_tracked"] == 20  # once an update: never by acting or a target
-    assert parts["agent"]["encoder.layers.2.running_mean"].abs().min() > 0
+    assert parts["agent"]["encoder.layers.3.num_batches_tracked"] == 20  # once an update: never by acting or a target
+    assert parts["agent"]["encoder.layers.3.running_mean"].abs().min() > 0
     torch.testing.assert_close([parts["target"], weights(folder)], [parts["agent"]] * 2, rtol=0, atol=0)
     agent, obs = tools.load(folder), random_batch().obs
     torch.testing.assert_close(agent.q_values(obs)[:1], agent.q_values(obs[:1]))
@@ -118,13 +118,13 @@ def test_batchnorm_learns_only_in_the_loss_and_reaches_every_copy(base, recipes,
 def test_a_target_with_batchnorm_keeps_the_statistics_that_it_was_given(fork, tmp_path):
     script = fork(cooked(ENCODER))
     folder = script.train(tiny(script, tmp_path / "run", target_network_frequency=10**6, eval_episodes=0))
-    assert saved(folder)["parts"]["target"]["encoder.layers.2.num_batches_tracked"] == 0
+    assert saved(folder)["parts"]["target"]["encoder.layers.3.num_batches_tracked"] == 0
 
 
 def test_an_encoders_flag_reaches_the_count(fork, capsys):
     fork(cooked(ENCODER))
-    (sizes,) = printed(capsys, "params", "fork.py", "--channels", 8)
-    assert sizes["encoder"] == 257 * 16 + 257 * 8 + 2 * 8 + 73 * 16 + 785 * 160 + 2 * 160
+    (sizes,) = printed(capsys, "params", "fork.py", "--kernel", 1)
+    assert sizes["encoder"] == 257 * 16 + 17 * 32 + 2 * 32 + 2 * 289 * 32 + 801 * 144 + 2 * 144
 
 
 def test_a_diagnostic_is_charted_as_its_mean(fork, tmp_path):

@@ -19,6 +19,7 @@ from helpers import (
     read_games,
     read_json,
     resume,
+    saved,
     snapshot,
     stop_at,
     tiny,
@@ -108,6 +109,74 @@ def test_update_and_target_rates_do_not_depend_on_the_environments(tmp_path, mon
     assert np.flatnonzero(changed).tolist() == [13, 26, 39, 51, 64, 77]
 
 
+@pytest.mark.parametrize(("frequency", "target_plays", "moved"), [(None, True, 1 - 0.98**20), (64, False, 1)])
+def test_the_target_follows_and_plays_unless_given_a_frequency(tmp_path, monkeypatch, frequency, target_plays, moved):
+    """Each of the 20 updates sets a weight to 1, which is 0 in the target before the first."""
+    players, act = set(), c51_atari.greedy_actions
+
+    def backward(agent, target, batch):
+        if agent.head.bias[0] != 1:
+            target.head.bias.zero_()
+        agent.head.bias.data.fill_(1)
+
+    monkeypatch.setattr(c51_atari, "backward", backward)
+    monkeypatch.setattr(c51_atari, "greedy_actions", lambda net, obs: players.add(net) or act(net, obs))
+    c51_atari.train(tiny(c51_atari, tmp_path, target_network_frequency=frequency, eval_episodes=0))
+    assert saved(tmp_path)["parts"]["target"]["head.bias"].numpy() == pytest.approx(moved, rel=1e-5)
+    assert [not player.head.bias.requires_grad for player in players] == [target_plays]
+
+
+@pytest.mark.parametrize("num_actions", [6, 18])
+@given(st.floats(np.log(12_000), np.log(2e6)).map(lambda x: round(np.exp(x))))
+@hypothesis.example(12_000)
+@hypothesis.example(2_000_000)
+@hypothesis.settings(max_examples=8)
+def test_an_agent_comes_just_under_its_budget(script, num_actions, budget):
+    agent = make_agent(script, num_actions, parameters=budget)
+    assert 0.95 * budget <= sum(p.numel() for p in agent.parameters()) <= budget
+
+
+def test_a_budget_too_small_names_the_smallest_that_fits(script):
+    with pytest.raises(InputError, match="the smallest that fits") as refusal:
+        make_agent(script, 18, parameters=1000)
+    smallest = int(str(refusal.value).split()[-1])
+    assert sum(p.numel() for p in make_agent(script, 18, parameters=smallest).parameters()) == smallest
+    with pytest.raises(InputError):
+        make_agent(script, 18, parameters=smallest - 1)
+
+
+@given(st.integers(2, 30), st.integers(40, 100), st.integers(-3, 3))
+def test_an_orthogonalised_matrix_keeps_its_singular_vectors(rows, columns, exponent):
+    matrix = torch.randn(rows, columns, generator=torch.Generator().manual_seed(rows)) * 10.0**exponent
+    left, _, right = np.linalg.svd(matrix.numpy(), full_matrices=False)
+    core = left.T @ c51_atari.orthogonalised(matrix).numpy() @ right.T
+    assert np.abs(core - np.eye(rows)).max() < 0.33 and np.abs(core - np.diag(core.diagonal())).max() < 1e-3
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_the_optimiser_is_torchs_muon_on_the_encoders_matrices_and_its_adam_on_the_rest(bf16):
+    """torch's Muon takes two dimensions only, and computes in bfloat16."""
+    agent = make_agent(c51_atari, bf16=bf16, learning_rate=1e-2, weight_decay=2.0)
+    ours, own = c51_atari.make_optimizer(agent, agent.args), dict(agent.named_parameters())
+    twins = {name: p.detach().clone() for name, p in own.items()}
+    matrices = {name: twins[name].flatten(1) for name in own if name.startswith("encoder") and own[name].dim() > 1}
+    rest = [twin for name, twin in twins.items() if name not in matrices]
+    twins |= matrices
+    start = copy.deepcopy(twins)
+    muon = torch.optim.Muon(list(matrices.values()), 1e-2, weight_decay=2.0, adjust_lr_fn="match_rms_adamw")
+    adam = torch.optim.Adam(rest, 1e-2, eps=1e-6)
+    for _ in range(3):
+        for name, p in own.items():
+            p.grad = torch.randn_like(p)
+            twins[name].grad = p.grad.reshape(twins[name].shape).clone()
+        for optimizer in ours, muon, adam:
+            optimizer.step()
+            optimizer.param_groups[0]["lr"] /= 2
+    assert len(matrices) == 5
+    for name, twin in twins.items():
+        assert (own[name].reshape(twin.shape) - twin).norm() < 0.03 * (twin - start[name]).norm(), name
+
+
 @pytest.mark.parametrize(("average_steps", "mean"), [(0, 20), (64, 18.5), (10**6, 10.5)])
 def test_the_model_is_the_mean_of_the_last_weights_also_across_a_resume(tmp_path, monkeypatch, average_steps, mean):
     """Update k of 20 sets a weight to k, and the run stops after the 18th."""
@@ -193,6 +262,9 @@ def test_acting_and_the_update_never_touch_the_host(module, changes, request):
     assert module.backward(agent, copy.deepcopy(agent), batch).shape == (8,)
     assert module.greedy_actions(agent, batch.obs).is_meta and totals.keys() == {"loss", "q_values"}
     assert all(p.grad is not None for p in agent.parameters())
+    muon = module.Muon(agent, agent.args)
+    assert all(direction.is_meta for direction in muon.directions([matrix.grad for matrix in muon.matrices]))
+    module.follow(copy.deepcopy(agent), agent, 0.02)
 
 
 @pytest.mark.parametrize(("bf16", "loss_tolerance", "gradient_tolerance"), [(False, 1e-5, 1e-3), (True, 0.01, 0.1)])
@@ -214,8 +286,12 @@ def test_the_fast_update_gives_the_plain_loss_and_gradient(script, bf16, loss_to
     assert (gradient - plain_gradient).norm() < gradient_tolerance * plain_gradient.norm()
 
 
-def test_the_compact_encoder_is_blind_to_brightness_and_sees_a_small_object():
-    encoder, screens = c51_atari.Encoder(c51_atari.Args()), torch.full((3, 4, 84, 84), 40, dtype=torch.uint8)
+@pytest.mark.parametrize("name", ["pooled", "compact"])
+def test_a_small_encoder_is_blind_to_brightness_and_sees_a_small_object(name):
+    encoder, screens = (
+        c51_atari.Encoder(c51_atari.Args(encoder=name)),
+        torch.full((3, 4, 84, 84), 40, dtype=torch.uint8),
+    )
     screens[1], screens[2, :, 40:42, 40:42] = 200, 200
     dark, bright, with_object = encoder(screens)
     assert (bright - dark).abs().max() < 1e-4 and (with_object - dark).abs().max() > 1e-3

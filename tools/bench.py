@@ -20,15 +20,16 @@ from tools.lib.bench_tables import CHECKPOINT_SECONDS, SECTIONS, head_table, sav
 from utils import InputError, atari, command, hardware, provenance
 
 Contender = tuple[Any, ...]  # a function of `contenders`, the game, and the function's own arguments
+OPTIONS = "--threads 1", "--threads 1 --no-muon", "--threads 1 --compile", "", "--compile"
 
 
-def line_ups(names: list[str], game: str, encoder: str) -> dict[str, dict[str, Contender]]:
+def line_ups(names: list[str], game: str, encoder: str | None) -> dict[str, dict[str, Contender]]:
     """The first of each section is what the others are compared with."""
 
-    def ours(name: str, flags: str = "", game: str = game, fill: bool = False, encoder: str = "nature") -> Contender:
-        return contenders.script, game, name, [f"--encoder={encoder}", *flags.split()], fill
+    def ours(name: str, flags: str = "", game: str = game, fill: bool = False) -> Contender:
+        return contenders.script, game, name, [*([f"--encoder={encoder}"] if encoder else []), *flags.split()], fill
 
-    c51, as_peers = "c51_atari.py", "--n-step 1 --screen-shift 0"
+    c51, as_peers = "c51_atari.py", "--encoder nature --n-step 1 --screen-shift 0 --target-network-frequency 10000"
     peers = {
         "plain baseline": (contenders.plain_c51, game),
         "Stable-Baselines3 DQN": (contenders.sb3_dqn, game),
@@ -42,8 +43,9 @@ def line_ups(names: list[str], game: str, encoder: str) -> dict[str, dict[str, C
     games, sizes = dict.fromkeys([game, "BattleZone"]), (10**5, 10**6)
     return {
         "peers": peers,
-        "heads": {f"{name}, {on}": ours(name, game=on, encoder=encoder) for on in games for name in names},
-        "replay": {f"{n:,} screens": ours(c51, f"--buffer-size {n}", fill=True, encoder=encoder) for n in sizes},
+        "heads": {f"{name}, {on}": ours(name, game=on) for on in games for name in names},
+        "replay": {f"{n:,} screens": ours(c51, f"--buffer-size {n}", fill=True) for n in sizes},
+        "options": {flags or "all threads": ours("nfdrl_atari.py", flags) for flags in OPTIONS},
     }
 
 
@@ -81,7 +83,7 @@ def race(line_up: dict[str, Contender], options: argparse.Namespace) -> list[dic
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("scripts", nargs="*", metavar="SCRIPT", help="for the heads section (default: all)")
     parser.add_argument("--env-id", default="Phoenix", help="one of the usual 57 games (default: Phoenix)")
-    parser.add_argument("--encoder", default="nature", help="for heads and replay (default: nature, as the peers have)")
+    parser.add_argument("--encoder", help="in place of the scripts' default, where no peer sets it")
     parser.add_argument("--section", nargs="+", choices=SECTIONS, default=SECTIONS, help="replay takes 9 GB of memory")
     parser.add_argument("--repeats", type=cli.count, default=7, help="turns for each contender (default: 7)")
     parser.add_argument("--seconds", type=cli.count, default=2, help="the length of a turn (default: 2)")
@@ -92,7 +94,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     names, game = options.scripts or scripts.shipped(), atari.resolve(options.env_id).game
     modules = [scripts.load(name) for name in names]
-    for module in modules:  # refuse an unknown encoder before any race
+    for module in modules if options.encoder else []:  # refuse an unknown encoder before any race
         scripts.parse_flags(module, [f"--encoder={options.encoder}"])
     torch.set_num_threads(options.threads)
     command.forgive_output()

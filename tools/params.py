@@ -12,7 +12,7 @@ from tabulate import tabulate
 from torch.utils.flop_counter import FlopCounterMode
 
 from tools.lib import cli, figures, scripts
-from utils import atari, models
+from utils import atari, models, settings
 
 RESOLUTION_FLAGS = "n_atoms", "n_quantiles", "n_samples"  # a script's resolution is the first that it has
 RESOLUTIONS = 8, 16, 32, 64, 128, 256, 512
@@ -22,7 +22,10 @@ def measure(script: ModuleType, args: Any, num_actions: int) -> dict[str, Any]:
     agent = script.make_agent(args, num_actions).eval()
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         agent.q_values(torch.zeros(1, 4, 84, 84, dtype=torch.uint8))
-    return models.sizes(agent) | {
+    sizes = models.sizes(agent)
+    return sizes | {
+        "head_percent": round(100 * sizes["head"] / sizes["total"]),
+        "features": agent.encoder.num_features,
         "bytes": sum(p.nbytes for p in agent.parameters()),
         "multiply_adds": counter.get_total_flops() // 2,  # of convolutions and matrix products, for one decision
     }
@@ -34,7 +37,8 @@ def draw(agents: dict[str, tuple[ModuleType, Any, int]], game: str, path: Path) 
     for name, (script, args, num_actions) in agents.items():
         flag = next((flag for flag in RESOLUTION_FLAGS if hasattr(args, flag)), None)
         variants = [replace(args, **{flag: n}) if flag else args for n in RESOLUTIONS]
-        heads = [models.sizes(script.make_agent(variant, num_actions))["head"] for variant in variants]
+        encoder = script.make_agent(args, num_actions).encoder  # a budget would shrink it as the head grows
+        heads = [models.sizes(script.make_agent(variant, num_actions, encoder))["head"] for variant in variants]
         ax.loglog(RESOLUTIONS, heads, marker="o", markersize=3.5, color=colours[name], label=figures.title(name))
     ax.set_xticks(RESOLUTIONS, map(str, RESOLUTIONS))
     figures.count_ticks(ax.yaxis)
@@ -57,6 +61,7 @@ def run(options: argparse.Namespace) -> None:
         name, flags = scripts.split_flags(entry)
         script = scripts.load(name)
         args = scripts.parse_flags(script, [f"--env-id={options.env_id}", *flags, *options.flags])
+        settings.check_size(args)
         agents[entry] = script, args, len(atari.action_names(atari.protocol_for(args)))
     rows = [{"script": entry} | measure(*agent) for entry, agent in agents.items()]
     if figure := options.figure or (None if options.json else Path("params.png")):

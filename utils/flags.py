@@ -34,6 +34,7 @@ Count = Annotated[int, Range("from 1 to 2**63", 1, 2**63 - 1)]
 Whole = Annotated[int, Range("from 0 to 2**63", 0, 2**63 - 1)]
 Few = Annotated[int, Range("from 1 to 1,024", 1, 1024)]  # for the sizes of tensors and the lengths of loops
 BatchSize = Annotated[int, Range("from 1 to 16,384", 1, 16_384)]
+Budget = Annotated[int, Range("from 1 to 10,000,000", 1, 10**7)]  # of parameters
 Threads = Annotated[int, Range("from 0 to 1,024", 0, 1024)]
 Games = Annotated[int, Range("from 0 to 10,000", 0, 10_000)]
 Pixels = Annotated[int, Range("from 0 to 42", 0, 42)]

@@ -28,7 +28,7 @@ def compiled(function: Callable[..., T], device: torch.device, enabled: bool) ->
 def graphed(function: Callable[..., T], device: torch.device, enabled: bool) -> Callable[..., T]:
     """On a GPU, the function's Python runs only in its first four calls. Later calls repeat the last one's kernels.
 
-    Its arguments are tensors, or named tuples of them. Each call overwrites what the last one returned.
+    Its arguments are tensors, or lists or named tuples of them. Each call overwrites what the last one returned.
     """
     return Graph(function) if enabled and device.type == "cuda" else function
 

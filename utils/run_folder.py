@@ -23,8 +23,10 @@ from .files import load_tensors, reading, replace_file, save_tensors
 Record = dict[str, Any]
 
 FORMAT = 2
-# The values that runs of format 1 had for the flags that came after it.
+# The values that a run had for the flags that it is older than.
+FORMAT_2_FLAGS: Record = {"parameters": None, "muon": False, "weight_decay": 0.0}
 FORMAT_1_FLAGS: Record = {
+    **FORMAT_2_FLAGS,
     "init_from": None,
     "eval_frames": [],
     "exploration_steps": 50_000,  # unused, since those runs all have --exploration-fraction
@@ -282,7 +284,7 @@ def current_about(about: Record, path: Path) -> Record:
     """The keys that a config and a model share. `implied` holds the flags that the run is older than."""
     if about["format"] == 1:
         about = about | {"implied": FORMAT_1_FLAGS, "protocol": about["protocol"] | {"full_action_space": False}}
-    about = {"implied": {}} | about
+    about = {"implied": FORMAT_2_FLAGS} | about
     checked(about["implied"] | about["args"], ARGS, path)
     checked(about["protocol"], PROTOCOL, path)
     checked(about["parameters"], PARAMETERS, path)

@@ -95,6 +95,7 @@ def check(args: Any) -> None:
     flags.check_ranges(args)
     flags.as_stored(args)
     atari.protocol_for(args)
+    check_size(args)
     if args.learning_starts < args.num_envs:
         raise InputError("--learning-starts must be at least --num-envs")
     if not args.resume and args.total_timesteps < (first_update := args.learning_starts + args.train_frequency):
@@ -110,3 +111,8 @@ def check(args: Any) -> None:
         raise InputError("--capture-video needs --eval-episodes 1 or more")
     if args.capture_video:
         video.ffmpeg()
+
+
+def check_size(args: Any) -> None:
+    if args.parameters and args.encoder in ("compact", "nature"):
+        raise InputError(f"--encoder {args.encoder} has a fixed size: leave out that flag or --parameters")

@@ -4,7 +4,7 @@ from typing import Any
 
 import pandas as pd
 
-SECTIONS = "peers", "heads", "replay"
+SECTIONS = "peers", "heads", "options", "replay"
 CHECKPOINT_SECONDS = 300  # the scripts' default
 
 

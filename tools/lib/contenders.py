@@ -22,6 +22,7 @@ from tqdm import tqdm
 from tools.lib import scripts
 from utils import InputError, atari, hardware
 from utils.files import save_tensors
+from utils.graphs import compiled
 from utils.monitor import Monitor
 from utils.replay import Batch, ReplayBuffer
 
@@ -103,7 +104,7 @@ def script(meter: Meter, game: str, threads: int, folder: str, name: str, flags:
     module.Monitor = TimedMonitor
     module.ReplayBuffer = TimedReplay
     module.greedy_actions = meter.timed("acting", module.greedy_actions)
-    module.backward = meter.timed("update", module.backward)
+    module.compiled = lambda *args: meter.timed("update", compiled(*args))
     common = {
         "env-id": game,
         "threads": threads,

@@ -56,7 +56,6 @@ def study_tables() -> dict[str, pd.DataFrame]:
 
 def all_tables() -> dict[str, pd.DataFrame]:
     rows, speed = toy_rows(), json.loads((RESULTS / "bench.json").read_bytes())
-    compact = json.loads((RESULTS / "bench-compact.json").read_bytes())
     defaults = [row for row in rows if row["script"] in figures.TITLES.values()]
     headline = [
         row for row in defaults if row["problem"] in ("bimodal", "trimodal", "lottery", "far", "arcade", "cliff")
@@ -68,7 +67,6 @@ def all_tables() -> dict[str, pd.DataFrame]:
         "toy-regret": toy_table("regret", [row for row in rows if row["problem"] in ("frozenlake", "cliff")]),
         **study_tables(),
         "saves": bench_tables.save_table(speed["saves"]),
-        "heads-compact": bench_tables.summary(compact["heads"]),
         "head-costs": bench_tables.head_table(speed["head_costs"]),
     } | {section: bench_tables.summary(speed[section]) for section in bench_tables.SECTIONS}
 

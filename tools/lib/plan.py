@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -45,7 +45,7 @@ def plan(
         raise InputError(f"a sweep may have {MAX_RUNS:,} runs at most")
     if max(seeds) >= 2**63:
         raise InputError(f"--seeds must be under 2**63, not {max(seeds)}")
-    variants = [variant for entry in entries for variant in variants_of(entry, list(common), vary)]
+    variants = [variant for entry in entries for variant in variants_of(entry, list(common), vary, protocols)]
     # A flag such as --bf16 names no other experiment, unless it is what this sweep compares.
     ignored = {name for name in settings.OPERATIONAL if len({str(each.args.get(name)) for each in variants}) == 1}
 
@@ -66,7 +66,7 @@ def plan(
     return list(jobs.values())
 
 
-def variants_of(entry: str, common: list[str], vary: Sequence[Sequence[str]]) -> list[Variant]:
+def variants_of(entry: str, common: list[str], vary: Sequence[Sequence[str]], games: Collection[str]) -> list[Variant]:
     name, own = scripts.split_flags(entry)
     script, code = scripts.load(name), Code(scripts.find(name))
     defaults = flags.as_stored(script.Args())
@@ -82,6 +82,9 @@ def variants_of(entry: str, common: list[str], vary: Sequence[Sequence[str]]) ->
             if value != values[other]:  # the order of the flags would decide
                 raise InputError(f"{flags.spelled(other)} is given as both {value} and {values[other]} for {name}")
         settings.check(replace(args, track=False, capture_video=False))  # those need what only the nodes may have
+        if args.parameters:  # the game with the most actions leaves the least for the encoder
+            protocols = (atari.protocol_for(replace(args, env_id=game)) for game in games)
+            script.make_agent(args, max(len(atari.action_names(protocol)) for protocol in protocols))
         variants.append(Variant(code, words, values, defaults))
     return variants
 
