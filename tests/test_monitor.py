@@ -144,7 +144,7 @@ def test_no_transition_spans_the_cut(stopped):
     stop_at(20, c51_atari, resuming(c51_atari, stopped))
     buffer = ReplayBuffer(457, 2, 1, 0.99, torch.device("cpu"))
     buffer.load(stopped / "checkpoint", saved(stopped)["parts"]["replay"])
-    ids = np.arange(buffer.count)
+    ids = torch.arange(buffer.count)
     batch = buffer.transitions(ids[buffer.usable(ids)])
     assert len(batch.obs) == 240 and torch.equal(batch.obs[:, 1:], batch.next_obs[:, :-1])
     assert (batch.obs[:, 2].flatten(1).sum(1) == 0).sum() == 8  # first screens: three games each, and the fresh pair
