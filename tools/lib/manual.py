@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from tools.lib import bench_tables, compare, figures, plots, summary, tables, toy_tables
+from tools.lib import bench_tables, compare, figures, plots, summary, tables, toy_tables, tuning
 from tools.lib.scripts import ROOT
 from utils import InputError
 
@@ -50,6 +50,8 @@ def study_tables() -> dict[str, pd.DataFrame]:
         "ablations": summary.ablations(runs, summary.scored(RESULTS / "ablations.csv")),
         "validation": summary.validation(summary.scored(RESULTS / "validation.csv")),
         "points": summary.points(*curves),
+        "effects": tuning.effects(pd.read_csv(RESULTS / "factorial.csv")),
+        "defaults": tuning.checks(*(summary.read(RESULTS / f"{name}.csv") for name in ("defaults", "atari5", "atari5-curves"))),
         "calibration": summary.calibration(json.loads((RESULTS / "calibration.json").read_bytes())),
     }
 

@@ -1,0 +1,68 @@
+"""The trials behind the defaults, as the manual's tables."""
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from tools.lib.compare import number
+from tools.lib.summary import NAMES
+
+GAMES = "BattleZone", "NameThisGame", "Phoenix", "Qbert"
+EVALUATIONS = ["eval_80k", "eval_160k", "eval_240k"]
+SWITCHES = {
+    "muon": "Muon for the encoder's matrices",
+    "moving_target": "A moving target that also plays",
+    "weight_decay": "Weight decay of 0.1",
+    "large": "160,000 parameters, not 40,000",
+    "annealed_horizon": "n from 10 to 4 and γ from 0.97 to 0.99",
+    "dueling": "A dueling head",
+    "priorities": "Prioritised replay",
+    "high_rate": "2.5 times the learning rate",
+    "large_batch": "Batches of 128, half as often",
+    "fast_epsilon": "ε over 16,000 steps, and learning from 2,000",
+    "no_shift": "No shifts",
+    "small_kernel": "First filters of 6×6",
+    "last_pool": "A third pooling, and more channels",
+}
+
+
+def regress(trials: pd.DataFrame, measure: pd.Series) -> pd.DataFrame:
+    """Each switch's factor on a measure, and its 95% interval: least squares in logs, beside the games and heads."""
+    terms = [trials[list(SWITCHES)], pd.get_dummies(trials["game"]), pd.get_dummies(trials["agent"], drop_first=True)]
+    x, y = pd.concat(terms, axis=1).to_numpy(float), np.log(measure.to_numpy(float))
+    inverse = np.linalg.inv(x.T @ x)
+    slopes = inverse @ x.T @ y
+    freedom = len(x) - x.shape[1]
+    margins = stats.t.ppf(0.975, freedom) * np.sqrt(inverse.diagonal() * np.square(y - x @ slopes).sum() / freedom)
+    factors = pd.DataFrame(np.exp([slopes, slopes - margins, slopes + margins]).T, columns=["factor", "low", "high"])
+    return factors[: len(SWITCHES)].set_axis(list(SWITCHES))
+
+
+def effects(trials: pd.DataFrame) -> pd.DataFrame:
+    measures = {
+        "evaluations": trials[EVALUATIONS].mean(axis=1),
+        "late training score": trials["train_last"],
+        "CPU time": trials["cpu_seconds"],
+    }
+    table = pd.DataFrame({"switch": list(SWITCHES.values())})
+    for name, measure in measures.items():
+        table[name] = [f"{x.factor:.2f} ({x.low:.2f} to {x.high:.2f})" for x in regress(trials, measure).itertuples()]
+    return table
+
+
+def checks(runs: pd.DataFrame, study: pd.DataFrame, curves: pd.DataFrame) -> pd.DataFrame:
+    """Each run beside the study's compact agents: their last evaluation, and their training score at its frames."""
+    study, curves = (table[table["encoder"] == "compact"] for table in (study, curves))
+    final = study.groupby(["agent", "game"])["eval_return"].mean()
+    rows = []
+    for (agent, size, frames), own in runs.groupby(["agent", "size", "frames"], sort=False):
+        late = curves[(curves["agent"] == agent) & curves["frames"].between(0.95 * frames, 1.05 * frames)]
+        by_game = own.groupby("game")[["eval_return", "train_return"]].mean()
+        row = {"agent": NAMES[agent], "parameters": size, "frames": f"{frames / 1e6:g}M"}
+        row |= {game: number(by_game["eval_return"][game]) if game in by_game.index else "-" for game in GAMES}
+        ratios = {
+            "evaluation ratio": by_game["eval_return"] / final[agent],
+            "training ratio": by_game["train_return"] / late.groupby("game")["score"].mean(),
+        }
+        rows.append(row | {name: f"{stats.gmean(each.dropna()):.2f}" for name, each in ratios.items()})
+    return pd.DataFrame(rows)
