@@ -167,7 +167,7 @@ class ReplayBuffer:
         return self._screens(move(self.playing["stack"], self.home))
 
     def _screens(self, stacks: Tensor) -> Tensor:  # (B, 4) -> (B, 4, 84, 84)
-        rows = torch.where(stacks == NONE, self.size, stacks % self.size).flatten()
+        rows = (stacks % self.size).masked_fill(stacks == NONE, self.size).flatten()
         return channels_last(move(self.frames.index_select(0, rows), self.device))
 
     # ---- Saving
