@@ -51,7 +51,9 @@ def study_tables() -> dict[str, pd.DataFrame]:
         "validation": summary.validation(summary.scored(RESULTS / "validation.csv")),
         "points": summary.points(*curves),
         "effects": tuning.effects(pd.read_csv(RESULTS / "factorial.csv")),
-        "defaults": tuning.checks(*(summary.read(RESULTS / f"{name}.csv") for name in ("defaults", "atari5", "atari5-curves"))),
+        "defaults": tuning.checks(
+            *(summary.read(RESULTS / f"{name}.csv") for name in ("defaults", "atari5", "atari5-curves"))
+        ),
         "calibration": summary.calibration(json.loads((RESULTS / "calibration.json").read_bytes())),
     }
 
@@ -69,7 +71,6 @@ def all_tables() -> dict[str, pd.DataFrame]:
         "toy-regret": toy_table("regret", [row for row in rows if row["problem"] in ("frozenlake", "cliff")]),
         **study_tables(),
         "saves": bench_tables.save_table(speed["saves"]),
-        "head-costs": bench_tables.head_table(speed["head_costs"]),
     } | {section: bench_tables.summary(speed[section]) for section in bench_tables.SECTIONS}
 
 
