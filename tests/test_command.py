@@ -54,7 +54,7 @@ def test_a_copy_under_another_name_runs_as_it_is(tmp_path):
     shutil.copytree(ROOT / "utils", tmp_path / "utils")
     shutil.copy(ROOT / "nfdrl_atari.py", tmp_path / "my idea.py")
     done = python("my idea.py", *tiny_flags(env_id="q*bert"), cwd=tmp_path)
-    assert done.returncode == 0 and "Qbert: sticky actions 0.25" in done.stdout and "total 156,404" in done.stdout
+    assert done.returncode == 0 and "Qbert: sticky actions 0.25" in done.stdout and "total 155,060" in done.stdout
     assert "400/400" in done.stdout and "\r" not in done.stdout + done.stderr
     (folder,) = (tmp_path / "runs").glob("Qbert__my idea__1__*")
     assert (folder / "my idea.py").exists() and (folder / "result.json").exists()

@@ -37,7 +37,7 @@ def test_euler_steps_narrow_a_gaussian_and_midpoint_steps_do_not():
 
 
 def test_the_split_velocity_starts_at_q_minus_z():
-    agent, features, z = make_agent(vf_atari, reward_scale=0.5), torch.randn(3, 160), torch.randn(3, 5)
+    agent, features, z = make_agent(vf_atari, reward_scale=0.5), torch.randn(3, 144), torch.randn(3, 5)
     velocity = agent.velocity(features, torch.full((3,), 2))(z, torch.zeros(3, 5))
     torch.testing.assert_close(velocity, 0.5 * agent.preference(features)[:, 2:3] - z)
 
