@@ -104,4 +104,6 @@ def differences(runs: list[Run]) -> list[str]:
 
 
 def shown(key: str, value: Any) -> str:
-    return f"{key}={EngFormatter(sep='')(value) if key == 'parameters' and value else value}"
+    if key == "parameters":
+        value = EngFormatter(sep="")(value) if value else "default"
+    return f"{key}={value}"
