@@ -105,7 +105,7 @@ class Args:
     # ---- Hardware
     threads: Threads = 0  # for the network and for the emulator; 0 takes one a core, up to 8 for the network
     cuda: bool = True  # use a GPU if there is one
-    cuda_graphs: bool = True  # on a GPU, capture acting and the gradient as CUDA graphs
+    cuda_graphs: bool = True  # on a GPU, capture acting, sampling and learning as CUDA graphs
     gpu_replay: bool = True  # keep the replay on the GPU if it takes under half of the free memory there
     compile: bool = False  # use torch.compile, which takes about a minute to start
     bf16: bool = True  # run the encoder in bfloat16 if the hardware has it
@@ -535,9 +535,12 @@ def train(args: Args) -> Path:
         allow_gpu=args.gpu_replay,
     )
     if args.target_network_frequency:
-        player, target_period, tau = agent, args.target_network_frequency, args.tau or 1.0
+        player = agent
+        tau = args.tau or 1.0
     else:  # a target that keeps close behind is a steadier player than the online network
-        player, target_period, tau = target, args.train_frequency, args.tau or 0.02
+        player = target
+        tau = args.tau or 0.02
+    target_period = args.target_network_frequency or args.train_frequency
     act = graphed(partial(greedy_actions, player), device, args.cuda_graphs)
     sample = graphed(partial(replay.sample, args.batch_size), replay.home, args.cuda_graphs)
     learn = graphed(compiled(partial(backward, agent, target), device, args.compile), device, args.cuda_graphs)

@@ -182,7 +182,7 @@ class ReplayBuffer:
             save_screens(folder / file, self.frames.index_select(0, rows).cpu().numpy())
             chunks.append((start, end, file))
         self.chunks = chunks
-        slots = self.slots[: self.count, : SAVED_SLOT.itemsize].cpu().flatten().clone()
+        slots = self.slots[: self.count, : SAVED_SLOT.itemsize].cpu().clone().flatten()
         return {"count": self.count, "first": self.oldest, "chunks": chunks, "slots": slots}
 
     def load(self, folder: Path, state: dict[str, Any]) -> None:
@@ -194,11 +194,8 @@ class ReplayBuffer:
         self._write(slots[np.arange(self.oldest, self.count) % len(slots)].astype(SLOT))
         for start, end, file in self.chunks:
             frames = torch.from_numpy(load_screens(folder / Path(file).name))
-            start = max(start, self.oldest)
-            row, frames = start % self.size, frames[len(frames) - max(0, end - start) :]
-            to_seam = min(len(frames), self.size - row)  # two slices are copied much faster than rows by index
-            self.frames[row : row + to_seam] = frames[:to_seam]
-            self.frames[: len(frames) - to_seam] = frames[to_seam:]
+            rows = torch.arange(max(start, self.oldest), end, device=self.home) % self.size
+            self.frames.index_copy_(0, rows, frames[-len(rows) :].to(self.home))
 
     def check_disk(self, folder: Path, other_bytes: int) -> None:
         """Refuse a disk that checkpoints could fill. During a save it holds two, at worst with nothing shared."""
