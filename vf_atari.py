@@ -70,14 +70,16 @@ class Args:
     train_frequency: Count = 16  # steps between updates
     target_network_frequency: Count | None = None  # steps between its moves; None: every update, and it also plays
     tau: Share | None = None  # how far the target then moves to the online network; None: 0.02, or 1 given a frequency
-    learning_rate: Positive = 5e-4  # the step size
+    learning_rate: Positive = 5e-4  # the step size at the start
+    anneal_to: Share | None = None  # the part of it that is left in the end; None: 0.2 for the pooled encoder, else 1
+    anneal_steps: Count = 500_000  # steps of learning over which it falls, geometrically
     muon: bool = True  # train the pooled encoder's matrices with Muon; all else has Adam
     weight_decay: NonNegative = 0.1  # of Muon's matrices, times the learning rate
     adam_eps: Positive = 1e-6  # Adam's epsilon
     max_grad_norm: NonNegative = 0.0  # clip the gradient to this norm; 0 does not clip
     screen_shift: Pixels = 1  # move each replayed screen at random by up to this many pixels; 0 does not
     average_steps: Whole = 16_000  # save the mean of the weights over this many last steps; 0 saves the last weights
-    gamma: Fraction = 0.98  # the discount
+    gamma: Fraction = 0.99  # the discount
     n_step: Few = 5  # steps of real reward before the bootstrap
     clip_rewards: bool = True  # learn from the sign of each reward, not from the game's own points
     terminal_on_life_loss: bool = True  # a lost life ends the bootstrap, though not the game
@@ -497,6 +499,15 @@ def epsilon_at(step: int, args: Args) -> float:
     return args.start_e + progress * (args.end_e - args.start_e)
 
 
+def anneal(optimizer: torch.optim.Optimizer, updates: int, args: Args) -> None:
+    """Lower the step size after an update. The noise of large steps hides the small gaps between actions."""
+    end = args.anneal_to or (0.2 if args.encoder == "pooled" else 1.0)
+    duration = math.ceil(args.anneal_steps / args.train_frequency)
+    if updates <= duration:
+        for group in optimizer.param_groups:
+            group["lr"] *= end ** (1 / duration)  # a factor, so that a fork's own schedule adds to it
+
+
 def updates_due(step: int, args: Args) -> int:
     """All that are made by this step. It counts every environment's steps, so their number changes no rate."""
     return (min(step, args.total_timesteps) - args.learning_starts) // args.train_frequency
@@ -573,6 +584,7 @@ def train(args: Args) -> Path:
                 learn(batch)
                 optimizer.step()
                 run.updates += 1
+                anneal(optimizer, run.updates, args)
                 steps_learned = run.updates * args.train_frequency
                 if steps_learned % target_period < args.train_frequency:
                     move_target()

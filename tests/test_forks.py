@@ -198,17 +198,17 @@ def test_a_field_that_came_or_went_is_named_and_a_changed_default_is_ignored(for
     folder = tmp_path / "run"
     stop_at(100, script := fork(cooked()), tiny(script, folder, eval_episodes=0))
     before = snapshot(folder)
-    newer = edited(cooked(), NEW_FIELD, ("gamma: Fraction = 0.98", "gamma: Fraction = 0.5"))
+    newer = edited(cooked(), NEW_FIELD, ("gamma: Fraction = 0.99", "gamma: Fraction = 0.5"))
     with pytest.raises(InputError, match="older than --bonus"):
         resume(fork(newer), folder)
     fork(edited(newer, ("return masses @ self.atoms", "return masses @ self.atoms + self.args.bonus")))
     assert "older than --bonus" in refusal("eval", folder) and snapshot(folder) == before
 
     command_line(fork(newer), "--resume", folder, "--bonus", 0.5)
-    assert read_json(folder / "config.json")["args"].items() >= {"bonus": 0.5, "gamma": 0.98}.items()
+    assert read_json(folder / "config.json")["args"].items() >= {"bonus": 0.5, "gamma": 0.99}.items()
     with pytest.raises(InputError, match=r"trained with --bonus 0\.5, which this script does not have"):
         resume(fork(cooked()), folder, total_timesteps=500)
-    assert tools.load(folder).args.gamma == 0.98
+    assert tools.load(folder).args.gamma == 0.99
 
 
 def test_a_folders_script_runs_only_when_named(c51_run, tmp_path):

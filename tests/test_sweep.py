@@ -68,12 +68,12 @@ def test_a_second_sweep_skips_the_complete_and_retries_the_failed(tmp_path, caps
 def test_runs_from_before_an_edit_are_not_passed_off_as_the_new_code(tmp_path, capsys):
     fork, code = tmp_path / "fork.py", (ROOT / "c51_atari.py").read_text("utf-8")
     words = "sweep", fork, "--games", "Phoenix", "--seeds", 1, "--output", tmp_path / "out", *FLAGS
-    broken = edited(code, ("losses.mean().backward()", "losses.backwards()"), ("Fraction = 0.98", "Fraction = 0.5"))
+    broken = edited(code, ("losses.mean().backward()", "losses.backwards()"), ("Fraction = 0.99", "Fraction = 0.5"))
     fork.write_text(broken, "utf-8")
     assert "1 of 1 runs failed" in refusal(*words)
     fork.write_text(code, "utf-8")
     tool(*words)  # the broken script had saved nothing
-    assert read_json(next(tmp_path.glob("out/*/config.json")))["args"]["gamma"] == 0.98
+    assert read_json(next(tmp_path.glob("out/*/config.json")))["args"]["gamma"] == 0.99
     fork.write_text(f"{code}# a comment\n", "utf-8")
     tool(*words)
     assert capsys.readouterr().out.endswith("1 complete, 0 to do\n")

@@ -24,7 +24,13 @@ Record = dict[str, Any]
 
 FORMAT = 2
 # The values that a run had for the flags that it is older than.
-FORMAT_2_FLAGS: Record = {"parameters": None, "muon": False, "weight_decay": 0.0}
+FORMAT_2_FLAGS: Record = {
+    "parameters": None,
+    "muon": False,
+    "weight_decay": 0.0,
+    "anneal_to": 1.0,
+    "anneal_steps": 500_000,
+}
 FORMAT_1_FLAGS: Record = {
     **FORMAT_2_FLAGS,
     "init_from": None,
