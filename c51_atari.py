@@ -84,6 +84,7 @@ class Args:
     end_e: Fraction = 0.01  # ε after its decay
     exploration_steps: Whole = 50_000  # steps over which ε decays
     exploration_fraction: Fraction | None = None  # or this part of the run, in their place
+    patience: Whole | None = None  # steps without a reward before ε is 1; None: 500, or 0 (never) given a fraction
     cvar_alpha: Share = 1.0  # act on the mean of this lowest part of the returns; 1 is the plain mean
 
     # ---- Protocol
@@ -373,6 +374,14 @@ def epsilon_at(step: int, args: Args) -> float:
     return args.start_e + progress * (args.end_e - args.start_e)
 
 
+def stuck(droughts: np.ndarray, args: Args) -> np.ndarray:
+    """The games to play at random until their next reward. An agent that expects none would hide and learn nothing."""
+    patience = args.patience
+    if patience is None:
+        patience = 500 if args.exploration_fraction is None else 0
+    return droughts >= (patience or math.inf)
+
+
 def anneal(optimizer: torch.optim.Optimizer, updates: int, args: Args) -> None:
     """Lower the step size after an update. The noise of large steps hides the small gaps between actions."""
     end = args.anneal_to or (0.2 if args.encoder == "pooled" else 1.0)
@@ -431,6 +440,7 @@ def train(args: Args) -> Path:
     learn = graphed(compiled(partial(backward, agent, target), device, args.compile), device, args.cuda_graphs)
     move_target = graphed(partial(follow, target, agent, tau), device, args.cuda_graphs)
     averaged_updates = max(1, args.average_steps // args.train_frequency)
+    droughts = np.zeros(args.num_envs)  # each game's steps since its last reward
 
     # Whatever is named here survives a kill. Add your own.
     state = {
@@ -448,6 +458,7 @@ def train(args: Args) -> Path:
             run.epsilon = epsilon_at(step, args)
             actions = rng.integers(num_actions, size=args.num_envs)
             exploit = rng.random(args.num_envs) >= run.epsilon
+            exploit &= ~stuck(droughts, args)
             if exploit.any():
                 actions = np.where(exploit, act(replay.newest_obs()).cpu().numpy(), actions)
             run.send(actions)
@@ -471,6 +482,7 @@ def train(args: Args) -> Path:
             rewards, terminals = feedback(outcome, args)
             replay.add(actions, rewards, terminals, outcome.frames)
             replay.start(run.obs, where=outcome.game_over)
+            droughts = np.where(outcome.game_over | (outcome.rewards != 0), 0, droughts + 1)
     return run.path
 
 

@@ -76,7 +76,7 @@ PARTS = {
 
 def job_for(trial: Trial, steps: int, output: Path) -> Job:
     flags = [f"--encoder={trial.encoder}", f"--total-timesteps={steps}", f"--exp-name={trial.agent}"]
-    flags += ["--target-network-frequency=2000", "--gamma=0.98"]  # the recipe of the published rows
+    flags += ["--target-network-frequency=2000", "--gamma=0.98", "--patience=0"]  # the recipe of the published rows
     flags.append("--threads=1")  # rounding depends on the threads, and a row must not depend on the free cores
     (job,) = plan.plan([AGENTS[trial.agent]], [trial.game], [trial.seed], output, flags)
     return job

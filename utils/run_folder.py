@@ -30,6 +30,7 @@ FORMAT_2_FLAGS: Record = {
     "weight_decay": 0.0,
     "anneal_to": 1.0,
     "anneal_steps": 500_000,
+    "patience": 0,
 }
 FORMAT_1_FLAGS: Record = {
     **FORMAT_2_FLAGS,
