@@ -126,6 +126,44 @@ def test_the_target_follows_and_plays_unless_given_a_frequency(tmp_path, monkeyp
     assert [not player.head.bias.requires_grad for player in players] == [target_plays]
 
 
+@pytest.mark.parametrize(
+    ("settings", "left"),
+    [
+        ({"anneal_steps": 160}, 0.2),
+        ({"anneal_steps": 640}, 0.2**0.5),
+        ({"anneal_steps": 640, "encoder": "compact"}, 1),
+        ({"anneal_steps": 640, "encoder": "compact", "anneal_to": 0.25}, 0.5),
+    ],
+)
+def test_the_step_size_falls_geometrically_to_its_end_across_a_stop(tmp_path, settings, left):
+    """The run learns for 320 steps."""
+    stop_at(200, c51_atari, tiny(c51_atari, tmp_path, eval_episodes=0, **settings))
+    resume(c51_atari, tmp_path)
+    assert saved(tmp_path)["parts"]["optimizer"]["param_groups"][0]["lr"] == pytest.approx(5e-4 * left)
+
+
+@pytest.mark.parametrize(
+    ("settings", "patience"),
+    [({"patience": 20}, 20), ({}, 500), ({"patience": 0}, None), ({"exploration_fraction": 0.1}, None)],
+)
+def test_a_game_long_without_a_reward_is_played_at_random_until_its_next(tmp_path, monkeypatch, settings, patience):
+    """The agent only waits, which scores nothing in Breakout and never ends a game."""
+    greedy, outcomes, recv = set(), [], atari.Atari.recv
+
+    def wait(agent, obs):
+        greedy.add(len(outcomes))
+        return torch.zeros(1, dtype=torch.long)
+
+    monkeypatch.setattr(c51_atari, "greedy_actions", wait)
+    monkeypatch.setattr(atari.Atari, "recv", lambda self: outcomes.append(recv(self)) or outcomes[-1])
+    game = {"env_id": "Breakout", "num_envs": 1, "max_episode_frames": 10_000, "start_e": 0, "end_e": 0}
+    length = {"total_timesteps": 1000, "learning_starts": 980, "eval_episodes": 0}
+    c51_atari.train(tiny(c51_atari, tmp_path, **game, **length, **settings))
+    fresh = [0, *(step + 1 for step, outcome in enumerate(outcomes) if outcome.rewards[0] or outcome.game_over[0])]
+    assert greedy == {step for step in range(1000) if any(0 <= step - at < (patience or 1000) for at in fresh)}
+    assert (len(fresh) > 1) == bool(patience)
+
+
 @pytest.mark.parametrize("num_actions", [6, 18])
 @given(st.floats(np.log(12_000), np.log(2e6)).map(lambda x: round(np.exp(x))))
 @hypothesis.example(12_000)
