@@ -1,34 +1,53 @@
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import ROOT, read_games, read_json, refusal, snapshot, tiny_flags, tool
+from helpers import ROOT, read_games, read_json, refusal, snapshot, stop_at, tiny_flags, tool
 
 from tools import study
+from tools.lib import scripts, trials
 
 FLAGS = " ".join(tiny_flags("env_id", "total_timesteps"))
 
 
-def test_every_planned_run_has_valid_flags_and_its_own_folder(tmp_path):
-    first_seed = [trial for trials in study.PARTS.values() for trial in trials if trial.seed == 1]
-    on_qbert = [study.job_for(trial, study.STEPS, tmp_path) for trial in first_seed if trial.game == "Qbert"]
-    assert len({job.folder for job in on_qbert}) == len(on_qbert) > 0
+@pytest.fixture
+def planned(monkeypatch):
+    """Replaces the study with one part, of runs of 400 steps on Qbert."""
+
+    def replace(agents, **size):
+        monkeypatch.setattr(trials, "AGENTS", {name: f"c51_atari.py {FLAGS} {own}" for name, own in agents.items()})
+        monkeypatch.setattr(trials, "PARTS", {"part": trials.grid(list(agents), ["Qbert"], [1], steps=400, **size)})
+
+    return replace
 
 
-@pytest.mark.parametrize("part", study.PARTS)
-def test_a_published_table_holds_the_planned_runs_and_no_other(part):
-    assert study.rows_in(ROOT / "results" / f"{part}.csv").keys() == set(study.PARTS[part])
+def test_every_planned_agent_has_valid_flags_and_its_own_folder(tmp_path):
+    every = {trial: steps for part in trials.PARTS.values() for trial, steps in part.items()}
+    chosen = [trial for trial in every if (trial.game, trial.seed) == ("Qbert", 1)]
+    assert len({study.job_for(trial, every[trial], tmp_path).folder for trial in chosen}) == len(chosen) > 0
 
 
-def test_it_carries_on_from_the_table_alone_and_reports_a_failure(tmp_path, monkeypatch):
-    agents = {"c51": f"c51_atari.py {FLAGS}", "broken": f"c51_atari.py {FLAGS} --learning-rate 1e30"}
-    monkeypatch.setattr(study, "AGENTS", agents)
-    monkeypatch.setattr(study, "PARTS", {"part": study.trials(list(agents), "compact", ["Phoenix"], [1])})
-    monkeypatch.setattr(study, "STEPS", 400)
-    command = ["study", "part", "--tables", str(tmp_path / "tables"), "--output"]
+@pytest.mark.parametrize("part", trials.PARTS)
+def test_a_published_table_holds_only_planned_runs_and_all_of_fixed_size(part):
+    frames, planned = study.frames_in(ROOT / "results" / f"{part}.csv"), trials.PARTS[part]
+    assert frames.keys() <= planned.keys()
+    assert all(frames[trial] == 4 * steps for trial, steps in planned.items() if trial.encoder != "pooled")
+
+
+def test_the_first_pooled_run_is_the_default_command_whole(tmp_path):
+    trial, steps = next(pair for pair in trials.PARTS["atari5"].items() if pair[0].encoder == "pooled")
+    script = scripts.load("nfdrl_atari.py")
+    args = scripts.parse_flags(script, study.job_for(trial, steps, tmp_path).flags)
+    assert args == script.Args(exp_name="nfdrl", threads=1)
+
+
+def test_it_carries_on_from_the_table_alone_and_reports_a_failure(tmp_path, planned):
+    planned({"c51": "", "broken": "--learning-rate 1e30"}, encoder="compact")
+    command = ["study", "all", "--tables", str(tmp_path / "tables"), "--output"]
     tool(*command, str(tmp_path / "first"), "--runs", "1")
-    (run,) = (tmp_path / "first").glob("Phoenix*")
+    (run,) = (tmp_path / "first").glob("Qbert*")
     (row,) = pd.read_csv(tmp_path / "tables/part.csv").itertuples()
-    assert (row.agent, row.frames, row.eval_truncated, row.eval_return_capped_as_random) == ("c51", 1600, 2, 761.4)
+    assert (row.agent, row.frames, row.eval_truncated, row.eval_return_capped_as_random) == ("c51", 1600, 2, 163.9)
+    assert (row.parameters, row.budget) == (192_146, 208_568)  # on Qbert, and on Phoenix
     assert read_json(run / "config.json")["args"]["threads"] == 1  # though it had every core to itself
     assert row.eval_return == np.mean(read_json(run / "result.json")["eval_returns"])
     assert row.train_return_last_million == np.mean([game["return"] for game in read_games(run)])
@@ -36,14 +55,29 @@ def test_it_carries_on_from_the_table_alone_and_reports_a_failure(tmp_path, monk
 
     before = snapshot(tmp_path / "tables")
     assert "1 of 1 runs failed" in refusal(*command, tmp_path / "second")
-    assert [path.name.split("__")[1] for path in (tmp_path / "second").glob("Phoenix*")] == ["broken"]
+    assert [path.name.split("__")[1] for path in (tmp_path / "second").glob("Qbert*")] == ["broken"]
     assert snapshot(tmp_path / "tables") == before
 
 
-def test_a_run_of_other_code_is_refused_and_one_of_the_same_code_is_recorded(tmp_path, monkeypatch):
-    monkeypatch.setattr(study, "AGENTS", {"c51": f"c51_atari.py {FLAGS}"})
-    monkeypatch.setattr(study, "PARTS", {"part": study.trials(["c51"], "compact", ["Phoenix"], [1])})
-    monkeypatch.setattr(study, "STEPS", 400)
+def test_a_stopped_run_gives_its_evaluations_and_never_replaces_one_that_went_further(tmp_path, planned):
+    planned({"c51": "--eval-frames 600 1000 --average-steps 0"}, budget=40_000)
+    (trial,), table, script = trials.PARTS["part"], tmp_path / "part.csv", scripts.load("c51_atari.py")
+
+    def recorded_after_a_stop(evaluations, output):
+        job = study.job_for(trial, 400, tmp_path / output)
+        args = scripts.parse_flags(script, [*job.flags, f"--run-dir={job.folder}"])
+        stop_at(100 + 300 * evaluations, script, args)  # each takes 100 steps of training, and counts as 200 more
+        study.record(trial, job.folder, table)
+        return pd.read_csv(table)[["budget", "frames"]].to_numpy().tolist()
+
+    assert recorded_after_a_stop(2, "further") == [[40_000, 600], [40_000, 1000]]
+    assert recorded_after_a_stop(1, "behind") == [[40_000, 600], [40_000, 1000]]
+    tool("study", "part", "--tables", tmp_path, "--output", tmp_path / "behind")
+    assert pd.read_csv(table)["frames"].tolist() == [600, 1000, 1600]
+
+
+def test_a_run_of_other_code_is_refused_and_one_of_the_same_code_is_recorded(tmp_path, planned):
+    planned({"c51": ""})
     command = ["study", "part", "--output", str(tmp_path / "runs"), "--tables"]
     tool(*command, str(tmp_path / "first"))
     (ran,) = tmp_path.glob("runs/*/c51_atari.py")

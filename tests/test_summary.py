@@ -105,3 +105,20 @@ def test_the_validation_table_keeps_the_two_measures_apart(scored):
         ["evaluation", "Qbert", "164", "500", "13,455", "13,455"],
         ["training", "Qbert", "164", "13,455", "13,455", "13,455"],
     ]
+
+
+def test_each_size_and_evaluation_of_the_pooled_encoder_has_its_own_line(scored):
+    def pooled(budget, frames, **which):
+        return [row | {"budget": budget, "frames": frames} for row in rows("nfdrl", encoder="pooled", **which)]
+
+    early = [row | {"frames": 1_000_000} for row in rows("nfdrl")]
+    runs = pooled(40_000, 2_000_000) + pooled(40_000, 10_000_000, games=["Qbert"]) + pooled(12_000, 2_000_000)
+    runs = scored(runs + rows("nfdrl") + early)
+    table = summary.by_frames(runs)[["size", "frames", "runs", "Phoenix", "Atari-5"]]
+    assert table.to_numpy().tolist() == [
+        ["12,000", "2M", "5", "7,243", "85.1"],  # 101 to the power of 0.9653, less 1
+        ["40,000", "2M", "5", "7,243", "85.1"],
+        ["40,000", "10M", "1", "-", "-"],
+        ["-", "40M", "-", "20,042", "159.1"],
+    ]
+    assert summary.final(runs)[["encoder", "frames"]].to_numpy().tolist() == [["compact", 2_000_000]] * 5

@@ -1,38 +1,17 @@
-"""Train the runs that a published table lacks, and add each as it ends. `build` rebuilds the manual from the tables."""
+"""Train the runs that the published tables lack, and add their rows. `build` rebuilds the manual from the tables."""
 
 import argparse
-from itertools import product
 from pathlib import Path
-from typing import NamedTuple
 
 import pandas as pd
 
-from tools.lib import cli, local, manual, plan, progress, runs, summary, tables
-from tools.lib.games import GAME_SETS
+from tools.lib import cli, launch, manual, plan, runs, scripts, summary, tables, trials
 from tools.lib.jobs import Job
+from tools.lib.trials import Trial
+from utils import atari, models
 from utils.command import say
 from utils.files import replace_file
 
-STEPS = 500_000
-SHORTER = {"points": 240_000}  # the steps of these parts
-AGENTS = {
-    "nfdrl": "nfdrl_atari.py",
-    "vf": "vf_atari.py",
-    "c51": "c51_atari.py",
-    "nfdrl-exact": "nfdrl_atari.py --loss exact",
-    "nfdrl-as-written": "nfdrl_atari.py --loss kde --no-shift --mean-weight 0 --fence 0 --terminal-std 0.05 "
-    "--no-precision-weights",
-    "nfdrl-mean-only": "nfdrl_atari.py --flow-weight 0",
-    "ivf": "vf_atari.py --variant ivf",
-    "c51-14-atoms": "c51_atari.py --n-atoms 14",
-    "nfdrl-points": "nfdrl_atari.py --no-clip-rewards",
-    "vf-points": "vf_atari.py --no-clip-rewards",
-    "c51-points": "c51_atari.py --no-clip-rewards",
-    "c51-points-500": "c51_atari.py --no-clip-rewards --v-min 0 --v-max 500",
-    "c51-points-1000": "c51_atari.py --no-clip-rewards --v-min 0 --v-max 1000",
-}
-MAIN = ["nfdrl", "vf", "c51"]
-ABLATED = ["nfdrl-exact", "nfdrl-as-written", "nfdrl-mean-only", "ivf", "c51-14-atoms"]
 COLUMNS = [  # those of a report's runs.csv that a table keeps
     "frames",
     "parameters",
@@ -47,85 +26,89 @@ COLUMNS = [  # those of a report's runs.csv that a table keeps
 ]
 
 
-class Trial(NamedTuple):
-    agent: str
-    encoder: str
-    game: str
-    seed: int
-
-
-def trials(agents: list[str], encoder: str, games: list[str], seeds: list[int]) -> list[Trial]:
-    """In the order that makes an unfinished table most useful: whole seeds, and within them whole agents."""
-    return [Trial(agent, encoder, game, seed) for seed, agent, game in product(seeds, agents, games)]
-
-
-PARTS = {
-    "atari5": [
-        *trials(MAIN, "compact", GAME_SETS["atari5"], [1, 2, 3]),
-        *trials(["nfdrl", "c51"], "nature", GAME_SETS["atari5"], [1]),
-    ],
-    "ablations": trials(ABLATED, "compact", ["Phoenix", "Qbert"], [1, 2]),
-    "validation": trials(MAIN, "compact", GAME_SETS["atari5-val"], [1]),
-    "points": [
-        *trials([f"{agent}-points" for agent in MAIN], "compact", ["Phoenix", "Qbert"], [1, 2, 3]),
-        *trials(["c51-points-500"], "compact", ["Phoenix"], [1, 2, 3]),
-        *trials(["c51-points-1000"], "compact", ["Qbert"], [1, 2, 3]),
-    ],
-}
-
-
 def job_for(trial: Trial, steps: int, output: Path) -> Job:
-    flags = [f"--encoder={trial.encoder}", f"--total-timesteps={steps}", f"--exp-name={trial.agent}"]
-    flags += ["--target-network-frequency=2000", "--gamma=0.98", "--patience=0"]  # the recipe of the published rows
-    flags.append("--threads=1")  # rounding depends on the threads, and a row must not depend on the free cores
-    (job,) = plan.plan([AGENTS[trial.agent]], [trial.game], [trial.seed], output, flags)
+    flags = [*trial.flags, f"--total-timesteps={steps}"]
+    (job,) = plan.plan([trials.AGENTS[trial.agent]], [trial.game], [trial.seed], output, flags)
     return job
 
 
 def rows_in(table: Path) -> dict[Trial, list[dict]]:
     rows: dict[Trial, list[dict]] = {}
     for row in summary.read(table).to_dict("records") if table.exists() else []:
-        rows.setdefault(Trial._make(row[key] for key in Trial._fields), []).append(row)
+        trial = Trial._make(row[key] for key in Trial._fields)
+        if trial.budget not in trials.BUDGETS:
+            trial = trial._replace(budget=trials.OWN_SIZE)
+        rows.setdefault(trial, []).append(row)
     return rows
 
 
+def frames_in(table: Path) -> dict[Trial, int]:
+    """How far each run's rows go."""
+    return {trial: max(row["frames"] for row in rows) for trial, rows in rows_in(table).items()}
+
+
+def size_on_phoenix(trial: Trial) -> int:
+    name, own = scripts.split_flags(trials.AGENTS[trial.agent])
+    script = scripts.load(name)
+    args = scripts.parse_flags(script, [*own, *trial.flags])
+    return models.sizes(script.make_agent(args, len(atari.action_names(atari.resolve("Phoenix")))))["total"]
+
+
 def record(trial: Trial, folder: Path, table: Path) -> None:
-    """The curve goes in first, since the row marks a run as done."""
-    run = runs.read(folder)
-    row = {column: run.rows[-1][column] for column in COLUMNS}
-    curves = table.with_stem(f"{table.stem}-curves")
-    for path, new in (curves, run.curve.round(1).to_dict("records")), (table, [row]):
-        rows = rows_in(path) | {trial: [trial._asdict() | each for each in new]}
-        whole = pd.DataFrame([row for key in sorted(rows) for row in rows[key]])
+    """Give the trial a row for each of this run's evaluations, unless the rows that it has go as far."""
+    run = runs.read(folder, longest_span=80_000)
+    reached = max((row["frames"] for row in run.rows), default=0)
+    if reached <= frames_in(table).get(trial, 0):
+        return
+    key = trial._asdict() | {"budget": trial.budget or size_on_phoenix(trial)}
+    news = {  # the curve goes in first, since the rows mark a run as done
+        table.with_stem(f"{table.stem}-curves"): run.curve.query("frames <= @reached").round(1).to_dict("records"),
+        table: [{column: row[column] for column in COLUMNS} for row in run.rows],
+    }
+    for path, new in news.items():
+        rows = rows_in(path) | {trial: [key | each for each in new]}
+        whole = pd.DataFrame([row for each in sorted(rows) for row in rows[each]])
+        path.parent.mkdir(parents=True, exist_ok=True)
         replace_file(path, tables.csv(whole).encode())
-    say(f"recorded {' '.join(map(str, trial))}")
+    say(f"recorded {folder.name} up to {reached:,} frames")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("part", choices=[*PARTS, "build"])
+    add("part", choices=[*trials.PARTS, "all", "build"])
     add("--tables", type=cli.path, default=manual.RESULTS, help="for the CSV files (default: results)")
     add("--output", type=cli.path, default="runs/study", help="for run folders (default: runs/study)")
-    add("--jobs", type=cli.count, help="runs at once, at most (default: one a core)")
     add("--runs", type=cli.count, help="stop after this many")
+    launch.add_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> None:
     if options.part == "build":
         manual.build()
         return
-    table, planned = options.tables / f"{options.part}.csv", PARTS[options.part]
-    done = rows_in(table)
-    missing = [trial for trial in planned if trial not in done]
-    say(f"{options.part}: {len(planned) - len(missing)} of {len(planned)} runs are in the table")
-    steps = SHORTER.get(options.part, STEPS)
-    jobs = {trial: job_for(trial, steps, options.output) for trial in missing[: options.runs]}
-    plan.refuse_edits(list(jobs.values()), "use a new --output")
-    options.tables.mkdir(parents=True, exist_ok=True)
+    launch.check(options)
+    missing = []
+    for part in trials.PARTS if options.part == "all" else [options.part]:
+        table, planned = options.tables / f"{part}.csv", trials.PARTS[part]
+        frames = frames_in(table)
+        lacking = [trial for trial, steps in planned.items() if frames.get(trial, 0) < steps * atari.FRAME_SKIP]
+        say(f"{part}: {len(planned) - len(lacking)} of {len(planned)} runs are whole in the table")
+        missing += [(trial, planned[trial], table) for trial in lacking]
 
-    for trial in [trial for trial, job in jobs.items() if job.state == "complete"]:
-        record(trial, jobs.pop(trial).folder, table)
-    if todo := list(jobs.values()):
-        trial_in = {job.folder: trial for trial, job in jobs.items()}
-        for job in progress.completed(todo, local.run(todo, options.jobs)):
-            record(trial_in[job.folder], job.folder, table)
+    jobs, places = [], {}
+    for trial, steps, table in cli.progress(missing[: options.runs]):
+        jobs.append(job := job_for(trial, steps, options.output))
+        places[job.folder] = trial, job.folder, table
+    plan.refuse_edits(jobs, "use a new --output")
+
+    def record_all() -> None:
+        for job in jobs:
+            if job.run.is_complete or job.run.has_checkpoint:
+                record(*places[job.folder])
+
+    record_all()
+    try:
+        for job in launch.train(jobs, options):
+            record(*places[job.folder])
+    finally:  # a run that was stopped may have evaluations too
+        record_all()

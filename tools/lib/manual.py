@@ -37,19 +37,27 @@ def toy_table(column: str, rows: list[dict]) -> pd.DataFrame:
     return cells.rename_axis("agent").reset_index()
 
 
+def final_runs(part: str) -> pd.DataFrame:
+    return summary.final(summary.scored(RESULTS / f"{part}.csv"))
+
+
+def curves_of(part: str) -> pd.DataFrame:
+    return summary.fixed_size(summary.named(RESULTS / f"{part}-curves.csv"))
+
+
 def study_tables() -> dict[str, pd.DataFrame]:
-    runs = summary.scored(RESULTS / "atari5.csv")
-    curves = [summary.named(RESULTS / f"{part}-curves.csv") for part in ("atari5", "points")]
+    runs = final_runs("atari5")
     return {
+        "by-frames": summary.by_frames(summary.scored(RESULTS / "atari5.csv")),
         "atari5": summary.headline(runs),
         "seeds": compare.game_table(runs),
         "pairs": summary.pairs(runs),
         "training-pairs": summary.pairs(runs, "normalised_training"),
         "gaps": summary.gaps(runs),
         "dopamine": summary.beside_dopamine(runs),
-        "ablations": summary.ablations(runs, summary.scored(RESULTS / "ablations.csv")),
-        "validation": summary.validation(summary.scored(RESULTS / "validation.csv")),
-        "points": summary.points(*curves),
+        "ablations": summary.ablations(runs, final_runs("ablations")),
+        "validation": summary.validation(final_runs("validation")),
+        "points": summary.points(curves_of("atari5"), curves_of("points")),
         "effects": tuning.effects(pd.read_csv(RESULTS / "factorial.csv")),
         "defaults": tuning.checks(
             *(summary.read(RESULTS / f"{name}.csv") for name in ("defaults", "atari5", "atari5-curves"))
@@ -90,7 +98,7 @@ def build() -> None:
     for page in PAGES:
         page.write_text(rebuilt(page, built), "utf-8")
     toy_tables.draw([row for row in toy_rows() if row["script"] in figures.TITLES.values()], IMAGES / "toy.png")
-    runs, curves = summary.scored(RESULTS / "atari5.csv"), summary.named(RESULTS / "atari5-curves.csv")
+    runs, curves = final_runs("atari5"), curves_of("atari5")
     colours = figures.colours(runs["line"])
     figures.save(plots.parameters(runs, colours), IMAGES / "atari5-parameters.png")
     figures.save(plots.curves(curves, "frames", colours), IMAGES / "atari5-curves.png")

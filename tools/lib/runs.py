@@ -1,5 +1,6 @@
 """A run, boiled down to what a report needs: a row for each evaluation, and a curve."""
 
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ class Run:
     unfinished: Record | None = None  # how far it has come
 
 
-def read(path: Path) -> Run:
+def read(path: Path, longest_span: float = math.inf) -> Run:
     folder = RunFolder(path)
     config = folder.config()
     args, protocol = config["implied"] | config["args"], protocol_of(config)
@@ -72,7 +73,7 @@ def read(path: Path) -> Run:
         budget=budget,
         rules=rules(protocol, f"evaluation at epsilon {args['eval_epsilon']}" if evaluated else "training scores"),
         traits=args | {"script": config["script"], "code": "+".join(folder.code_versions(config["script"]))},
-        curve=curve(games, budget, frames),
+        curve=curve(games, budget, frames, max(CURVE_POINTS, math.ceil(budget / longest_span))),
     )
     for evaluation in evaluations:
         run.rows.append(
@@ -123,10 +124,10 @@ def training_columns(game: str, games: list[Record]) -> Record:
     }
 
 
-def curve(games: list[Record], budget: int, reached: int) -> pd.DataFrame:
+def curve(games: list[Record], budget: int, reached: int, spans: int = CURVE_POINTS) -> pd.DataFrame:
     """The mean training score in equal spans of the budget, at each span's end. A span not yet whole is left out."""
     table = pd.DataFrame({key: [game[key] for game in games] for key in ("frames", "seconds", "return")}, dtype=float)
-    span = budget / CURVE_POINTS
-    ends = (np.ceil(table["frames"] / span).clip(upper=CURVE_POINTS) * span).round().astype(int)
+    span = budget / spans
+    ends = (np.ceil(table["frames"] / span).clip(upper=spans) * span).round().astype(int)
     points = table.groupby(ends).agg(seconds=("seconds", "max"), score=("return", "mean")).reset_index()
     return points[points["frames"] <= reached]

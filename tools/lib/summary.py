@@ -19,7 +19,7 @@ NAMES = {
     "nfdrl-as-written": "NFDRL as written",
     "nfdrl-mean-only": "NFDRL, mean term alone",
     "ivf": "IVF",
-    "c51-14-atoms": "C51, 14 atoms",
+    "c51-14": "C51, 14 atoms",
     "nfdrl-points": "NFDRL in points",
     "vf-points": "Value Forcing in points",
     "c51-points": "C51 in points",
@@ -36,12 +36,39 @@ def named(path: Path) -> pd.DataFrame:
     """A table or its curves, with the agents' names as the manual prints them."""
     rows = read(path)
     line = rows["agent"].map(NAMES)
-    return rows.assign(line=line, agent=line + rows["encoder"].map({"compact": "", "nature": ", Nature"}))
+    return rows.assign(line=line, agent=line + np.where(rows["encoder"] == "nature", ", Nature", ""))
 
 
 def scored(path: Path) -> pd.DataFrame:
     rows = grouping.scored(named(path))
     return rows.assign(normalised_training=list(map(scores.normalise, rows["game"], rows["train_return_last_million"])))
+
+
+def fixed_size(rows: pd.DataFrame) -> pd.DataFrame:
+    """Those of the compact and Nature encoders, whose recipe is not the pooled encoder's."""
+    return rows[rows["encoder"] != "pooled"]
+
+
+def final(rows: pd.DataFrame) -> pd.DataFrame:
+    """The last evaluation of each fixed-size run."""
+    return fixed_size(rows).loc[lambda own: own["frames"] == own["frames"].max()]
+
+
+def by_frames(rows: pd.DataFrame) -> pd.DataFrame:
+    """The pooled encoder's agents at each size and evaluation, and then the NFDRL paper's."""
+    lines = []
+    for (agent, budget, frames), own in rows[rows["encoder"] == "pooled"].groupby(["agent", "budget", "frames"]):
+        line = {"agent": agent, "size": compare.count(budget), "frames": f"{frames / 1e6:g}M", "runs": str(len(own))}
+        line |= {game: number(seeds["score"].mean()) + compare.stalled(seeds) for game, seeds in own.groupby("game")}
+        if set(own["game"]) == set(GAMES):
+            line["Atari-5"] = compare.atari5(own)
+        lines.append(line)
+    for paper in pd.read_csv(scores.DATA / "nfdrl_paper.csv").query("agent == 'NFDRL-S'").to_dict("records"):
+        line = {"agent": f"the paper's {paper['agent']}", "frames": f"{paper['frames'] / 1e6:g}M"}
+        lines.append(
+            line | {game: number(paper[game]) for game in GAMES} | {"Atari-5": f"{scores.atari5_of(paper):.1f}"}
+        )
+    return pd.DataFrame(lines, columns=["agent", "size", "frames", "runs", *GAMES, "Atari-5"]).fillna("-")
 
 
 def whole_agents(runs: pd.DataFrame) -> pd.DataFrame:
