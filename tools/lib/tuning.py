@@ -4,8 +4,9 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from tools.lib import summary
 from tools.lib.compare import number
-from tools.lib.summary import NAMES
+from tools.lib.trials import BUDGETS
 
 GAMES = "BattleZone", "NameThisGame", "Phoenix", "Qbert"
 EVALUATIONS = ["eval_80k", "eval_160k", "eval_240k"]
@@ -50,16 +51,22 @@ def effects(trials: pd.DataFrame) -> pd.DataFrame:
     return table
 
 
-def checks(runs: pd.DataFrame, study: pd.DataFrame, curves: pd.DataFrame) -> pd.DataFrame:
-    """Each run beside the study's compact agents: their last evaluation, and their training score at its frames."""
-    study, curves = (table[table["encoder"] == "compact"] for table in (study, curves))
-    final = study.groupby(["agent", "game"])["eval_return"].mean()
+def checks(fresh: pd.DataFrame, study: pd.DataFrame, curves: pd.DataFrame) -> pd.DataFrame:
+    """The defaults beside the study's compact agents: their last evaluation, and their training score at equal frames.
+
+    The runs on fresh seeds are joined by the study's own of the default size.
+    """
+    default_size = study[(study["encoder"] == "pooled") & ~study["budget"].isin(BUDGETS)].assign(size="default")
+    runs = pd.concat([fresh, default_size[default_size["frames"].between(1e6, 2e6)]]).query("game in @GAMES")
+    final = summary.final(study).query("encoder == 'compact'").groupby(["agent", "game"])["eval_return"].mean()
+    curves = curves[curves["encoder"] == "compact"]
     rows = []
-    for (agent, size, frames), own in runs.groupby(["agent", "size", "frames"], sort=False):
+    for (agent, size, frames), own in runs.groupby(["agent", "size", "frames"]):
         late = curves[(curves["agent"] == agent) & curves["frames"].between(0.95 * frames, 1.05 * frames)]
         by_game = own.groupby("game")[["eval_return", "train_return"]].mean()
-        row = {"agent": NAMES[agent], "parameters": size, "frames": f"{frames / 1e6:g}M"}
-        row |= {game: number(by_game["eval_return"][game]) if game in by_game.index else "-" for game in GAMES}
+        seeds = own.groupby("game")["eval_return"].agg(lambda scores: "; ".join(map(number, scores)))
+        row = {"agent": summary.NAMES[agent], "parameters": size, "frames": f"{frames / 1e6:g}M"}
+        row |= {game: seeds.get(game, "-") for game in GAMES}
         ratios = {
             "evaluation ratio": by_game["eval_return"] / final[agent],
             "training ratio": by_game["train_return"] / late.groupby("game")["score"].mean(),
