@@ -7,7 +7,10 @@ import sys
 import time
 
 import pytest
-from helpers import ROOT, assert_one_whole_run, read_json, refusal, tiny_flags
+from helpers import ROOT, assert_one_whole_run, read_json, refusal, tiny_flags, tool
+
+from tools import study
+from tools.lib import trials
 
 pytest.importorskip("submitit")
 pytestmark = [
@@ -55,3 +58,12 @@ def test_arrays_of_limited_size_survive_a_forced_requeue_and_the_time_limits_war
         assert read_json(folder / "config.json")["hardware"]["threads"] == 2
     batches = [path.read_text() for path in out.glob("logs/slurm/*submission.sh")]
     assert len(batches) == 2 and all(re.search(r"srun .*--cpus-per-task=2", batch) for batch in batches)  # one a job
+
+
+def test_the_study_records_what_the_cluster_trained(cluster, tmp_path, monkeypatch):
+    planned = trials.grid(["c51"], ["Qbert"], [1], steps=400)
+    monkeypatch.setattr(trials, "AGENTS", {"c51": " ".join(["c51_atari.py", *tiny_flags("env_id", "total_timesteps")])})
+    monkeypatch.setattr(trials, "PARTS", {"part": planned})
+    tool("study", "all", "--tables", tmp_path, "--output", tmp_path / "runs", "--slurm", "--cpus", 2, "--time", 10)
+    assert study.frames_in(tmp_path / "part.csv") == dict.fromkeys(planned, 1600)
+    assert list(tmp_path.glob("runs/logs/*.slurm-id"))
