@@ -68,7 +68,6 @@ def record(trial: Trial, folder: Path, table: Path) -> None:
     for path, new in news.items():
         rows = rows_in(path) | {trial: [key | each for each in new]}
         whole = pd.DataFrame([row for each in sorted(rows) for row in rows[each]])
-        path.parent.mkdir(parents=True, exist_ok=True)
         replace_file(path, tables.csv(whole).encode())
     say(f"recorded {folder.name} up to {reached:,} frames")
 
@@ -100,6 +99,7 @@ def run(options: argparse.Namespace) -> None:
         jobs.append(job := job_for(trial, steps, options.output))
         places[job.folder] = trial, job.folder, table
     plan.refuse_edits(jobs, "use a new --output")
+    options.tables.mkdir(parents=True, exist_ok=True)
 
     def record_all() -> None:
         for job in jobs:

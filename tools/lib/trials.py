@@ -63,7 +63,7 @@ def grid(
     return {Trial(agent, encoder, budget, game, seed): steps for seed, agent, game in product(seeds, agents, games)}
 
 
-PARTS = {
+PARTS = {  # a trial that is named twice keeps its first place and its last length
     "atari5": {
         **grid(HEADS, FIVE, [1, 2, 3], "compact"),
         **grid(["nfdrl", "c51"], FIVE, [1], "nature"),
