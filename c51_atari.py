@@ -38,7 +38,7 @@ from utils.flags import (
     Threads,
     Whole,
 )
-from utils.graphs import compiled, graphed
+from utils.graphs import compiled, graphed, side_by_side
 from utils.logs import log
 from utils.monitor import Monitor
 from utils.replay import Batch, ReplayBuffer
@@ -279,25 +279,23 @@ class Muon(torch.optim.Adam):
         self.matrices = [weight for weight in agent.encoder.parameters() if weight.dim() > 1 and weight.requires_grad]
         self.decay = args.weight_decay
         self.bf16 = agent.encoder.bf16
-        self.steer = graphed(self.directions, next(agent.parameters()).device, args.cuda_graphs)
+        device = next(agent.parameters()).device
+        self.directions = graphed(partial(side_by_side, self.direction, self.matrices), device, args.cuda_graphs)
         for matrix in self.matrices:  # Adam expects a step in every state
             self.state[matrix] = {"step": torch.zeros(()), "momentum": torch.zeros_like(matrix)}
 
-    def directions(self, gradients: list[Tensor]) -> list[Tensor]:
-        found = []
-        for matrix, gradient in zip(self.matrices, gradients, strict=True):
-            momentum = self.state[matrix]["momentum"].lerp_(gradient, 0.05)
-            ahead = gradient.lerp(momentum, 0.95).flatten(1)  # Nesterov's
-            if self.bf16 and ahead.numel() > 20_000:  # smaller ones are quicker in float32
-                ahead = ahead.bfloat16()
-            size = 0.2 * max(ahead.shape) ** 0.5  # that of Adam's steps, so that one rate serves both
-            found.append((self.decay * matrix).add_(orthogonalised(ahead).view(matrix.shape), alpha=size))
-        return found
+    def direction(self, matrix: Tensor, gradient: Tensor) -> Tensor:
+        momentum = self.state[matrix]["momentum"].lerp_(gradient, 0.05)
+        ahead = gradient.lerp(momentum, 0.95).flatten(1)  # Nesterov's
+        if self.bf16 and (ahead.is_cuda or ahead.numel() > 20_000):  # a CPU is quicker on smaller ones in float32
+            ahead = ahead.bfloat16()
+        size = 0.2 * max(ahead.shape) ** 0.5  # that of Adam's steps, so that one rate serves both
+        return (self.decay * matrix).add_(orthogonalised(ahead).view(matrix.shape), alpha=size)
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         gradients = [torch.zeros_like(matrix) if matrix.grad is None else matrix.grad for matrix in self.matrices]
-        for matrix, direction in zip(self.matrices, self.steer(gradients), strict=True):
+        for matrix, direction in zip(self.matrices, self.directions(gradients), strict=True):
             matrix.sub_(direction, alpha=self.param_groups[0]["lr"])
             matrix.grad = None  # so that Adam passes it over
         super().step()
@@ -435,6 +433,7 @@ def train(args: Args) -> Path:
         player = target
         tau = args.tau or 0.02
     target_period = args.target_network_frequency or args.train_frequency
+    look = graphed(replay.newest_obs, replay.home, args.cuda_graphs)
     act = graphed(partial(greedy_actions, player), device, args.cuda_graphs)
     sample = graphed(partial(replay.sample, args.batch_size), replay.home, args.cuda_graphs)
     learn = graphed(compiled(partial(backward, agent, target), device, args.compile), device, args.cuda_graphs)
@@ -460,7 +459,7 @@ def train(args: Args) -> Path:
             exploit = rng.random(args.num_envs) >= run.epsilon
             exploit &= ~stuck(droughts, args)
             if exploit.any():
-                actions = np.where(exploit, act(replay.newest_obs()).cpu().numpy(), actions)
+                actions = np.where(exploit, act(look()).cpu().numpy(), actions)
             run.send(actions)
 
             # Learn.

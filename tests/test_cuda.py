@@ -37,6 +37,13 @@ def test_captured_acting_and_learning_are_the_eager_ones(script, bf16):
     torch.testing.assert_close(*results, rtol=0.02 if bf16 else 1e-3, atol=1e-4)
 
 
+def test_a_graph_gets_each_new_batch_whole():
+    copied = graphed(lambda batch: [part.clone() for part in batch], CUDA, True)
+    for _ in range(6):
+        batch = random_batch(device=CUDA)._replace(ids=torch.randint(2**40, (8,), device=CUDA))
+        torch.testing.assert_close(copied(batch), list(batch), rtol=0, atol=0)
+
+
 def test_a_replay_above_2_to_the_31_bytes_gives_its_last_screens():
     buffer = ReplayBuffer(320_000, 1, 1, 0.9, CUDA)
     buffer.count = buffer.first = 319_990

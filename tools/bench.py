@@ -72,6 +72,7 @@ def race(line_up: dict[str, Contender], options: argparse.Namespace) -> list[dic
             far_end.close()
             cleanup.callback(process.join)
             cleanup.callback(process.kill)
+        for name in lines:
             answer(name)  # it is warm
         for turn in cli.progress(range(options.repeats)):
             for name, line in lines.items():

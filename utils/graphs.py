@@ -1,7 +1,7 @@
 """Wrappers that make a function of tensors faster: CUDA graphs, and torch's compiler."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -33,6 +33,23 @@ def graphed(function: Callable[..., T], device: torch.device, enabled: bool) -> 
     return Graph(function) if enabled and device.type == "cuda" else function
 
 
+def side_by_side(function: Callable[..., T], *columns: Sequence[Tensor]) -> list[T]:
+    """As `map`, for calls that do not depend on each other. In a CUDA graph they become branches that run at once."""
+    rows = list(zip(*columns, strict=True))
+    if not (rows and rows[0][0].is_cuda and torch.cuda.is_current_stream_capturing()):
+        return [function(*row) for row in rows]
+    trunk = torch.cuda.current_stream()
+    branches = [torch.cuda.Stream() for _ in rows]
+    results = []
+    for branch, row in zip(branches, rows, strict=True):
+        branch.wait_stream(trunk)
+        with torch.cuda.stream(branch):
+            results.append(function(*row))
+    for branch in branches:
+        trunk.wait_stream(branch)
+    return results
+
+
 class Graph(Generic[T]):
     def __init__(self, function: Callable[..., T]) -> None:
         self.function = function
@@ -49,11 +66,12 @@ class Graph(Generic[T]):
             torch.cuda.synchronize()
             return output
         if self.calls == WARM_UP_CALLS + 1:
-            self.arguments = copy.deepcopy(arguments)
+            captured = copy.deepcopy(arguments)
+            self.inputs = list(tensors(captured))
             with torch.cuda.graph(self.graph, stream=self.stream):
-                self.output = self.function(*self.arguments)
-        for captured, tensor in zip(tensors(self.arguments), tensors(arguments), strict=True):
-            captured.copy_(tensor)
+                self.output = self.function(*captured)
+        if self.inputs:
+            torch._foreach_copy_(self.inputs, list(tensors(arguments)))
         self.graph.replay()
         return self.output
 

@@ -74,7 +74,9 @@ class ReplayBuffer:
         self.successors, self.actions = self.slots[:, 32:48].view(torch.long).unbind(1)
         self.rewards = self.slots[:, 48:52].view(torch.float32)[:, 0]
         self.terminals = self.slots[:, 52].view(torch.bool)
-        self.span = torch.zeros(2, dtype=torch.long, device=self.home)  # `oldest` and `count`, where a graph sees them
+        self.marks = torch.zeros(2 + num_envs, dtype=torch.long, device=self.home)  # where a graph sees them:
+        self.span = self.marks[:2]  # `oldest` and `count`
+        self.latest = self.marks[2:]  # `newest`
         self.playing = np.zeros(num_envs, SLOT)  # each environment's latest observation
         self.clear()
 
@@ -121,7 +123,7 @@ class ReplayBuffer:
     def _write(self, slots: np.ndarray) -> None:
         rows = move(slots["stack"][:, -1] % self.size, self.home)
         self.slots.index_copy_(0, rows, move(slots[:, None].view(np.uint8), self.home))
-        self.span.copy_(move(np.array([self.oldest, self.count]), self.home))
+        self.marks.copy_(move(np.append([self.oldest, self.count], self.newest), self.home))
 
     # ---- Sampling
     def sample(self, batch_size: int) -> Batch:
@@ -164,7 +166,7 @@ class ReplayBuffer:
 
     def newest_obs(self) -> Tensor:
         """What each environment shows now, on the device. (E, 4, 84, 84) uint8"""
-        return self._screens(move(self.playing["stack"], self.home))
+        return self._screens(self.stacks[self.latest % self.size])
 
     def _screens(self, stacks: Tensor) -> Tensor:  # (B, 4) -> (B, 4, 84, 84)
         rows = (stacks % self.size).masked_fill(stacks == NONE, self.size).flatten()
