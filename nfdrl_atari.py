@@ -514,7 +514,7 @@ def shifted(obs: Tensor, pixels: int) -> Tensor:
     crops = padded.unfold(1, 84, 1).unfold(2, 84, 1)  # (B, tops, lefts, 84, 84)
     top, left = torch.randint(2 * pixels + 1, (2, len(obs)), device=obs.device)
     chosen = crops[torch.arange(len(obs), device=obs.device), top, left]
-    return chosen[..., None].view(torch.uint8).permute(0, 3, 1, 2)
+    return chosen.flatten().view(torch.uint8).view(-1, 84, 84, 4).permute(0, 3, 1, 2)
 
 
 # On a GPU the next two functions become CUDA graphs, so they never read a tensor's value in Python.

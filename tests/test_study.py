@@ -38,6 +38,8 @@ def test_the_first_pooled_run_is_the_default_command_whole(tmp_path):
     script = scripts.load("nfdrl_atari.py")
     args = scripts.parse_flags(script, study.job_for(trial, steps, tmp_path).flags)
     assert args == script.Args(exp_name="nfdrl", threads=1)
+    args = scripts.parse_flags(script, study.job_for(trial, steps, tmp_path, on_gpu=True).flags)
+    assert args == script.Args(exp_name="nfdrl")  # one thread for the games would leave a GPU idle
 
 
 def test_it_carries_on_from_the_table_alone_and_reports_a_failure(tmp_path, planned):
@@ -49,6 +51,7 @@ def test_it_carries_on_from_the_table_alone_and_reports_a_failure(tmp_path, plan
     assert (row.agent, row.frames, row.eval_truncated, row.eval_return_capped_as_random) == ("c51", 1600, 2, 163.9)
     assert (row.parameters, row.budget) == (192_146, 208_568)  # on Qbert, and on Phoenix
     assert read_json(run / "config.json")["args"]["threads"] == 1  # though it had every core to itself
+    assert row.hardware == read_json(run / "config.json")["hardware"]["cpu"]
     assert row.eval_return == np.mean(read_json(run / "result.json")["eval_returns"])
     assert row.train_return_last_million == np.mean([game["return"] for game in read_games(run)])
     assert pd.read_csv(tmp_path / "tables/part-curves.csv")["frames"].tolist() == [448, 832, 1216, 1600]

@@ -20,7 +20,17 @@ from tools.lib.bench_tables import CHECKPOINT_SECONDS, SECTIONS, head_table, sav
 from utils import InputError, atari, command, hardware, provenance
 
 Contender = tuple[Any, ...]  # a function of `contenders`, the game, and the function's own arguments
-OPTIONS = "--threads 1", "--threads 1 --no-muon", "--threads 1 --compile", "", "--compile"
+OPTIONS = {  # those that matter on each device
+    "cpu": ["--threads 1", "--threads 1 --no-muon", "--threads 1 --compile", "", "--compile"],
+    "cuda": [
+        "",
+        "--compile",
+        "--no-cuda-graphs",
+        "--no-gpu-replay",
+        "--threads 4",
+        "--num-envs 64 --batch-size 256 --train-frequency 64",
+    ],
+}
 
 
 def line_ups(names: list[str], game: str, encoder: str | None) -> dict[str, dict[str, Contender]]:
@@ -38,14 +48,12 @@ def line_ups(names: list[str], game: str, encoder: str | None) -> dict[str, dict
         "C51, defaults": ours(c51),
         "emulator alone": (contenders.emulator, game),
     }
-    if torch.cuda.is_available():
-        peers |= {f"{name}, no CUDA graphs": ours(name, "--no-cuda-graphs") for name in names}
     games, sizes = dict.fromkeys([game, "BattleZone"]), (10**5, 10**6)
     return {
         "peers": peers,
         "heads": {f"{name}, {on}": ours(name, game=on) for on in games for name in names},
         "replay": {f"{n:,} screens": ours(c51, f"--buffer-size {n}", fill=True) for n in sizes},
-        "options": {flags or "all threads": ours("nfdrl_atari.py", flags) for flags in OPTIONS},
+        "options": {flags or "all threads": ours("nfdrl_atari.py", flags) for flags in OPTIONS[contenders.DEVICE.type]},
     }
 
 
@@ -82,13 +90,14 @@ def race(line_up: dict[str, Contender], options: argparse.Namespace) -> list[dic
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    threads = min(hardware.TORCH_THREADS if contenders.DEVICE.type == "cpu" else 16, hardware.cores())
     parser.add_argument("scripts", nargs="*", metavar="SCRIPT", help="for the heads section (default: all)")
     parser.add_argument("--env-id", default="Phoenix", help="one of the usual 57 games (default: Phoenix)")
     parser.add_argument("--encoder", help="in place of the scripts' default, where no peer sets it")
     parser.add_argument("--section", nargs="+", choices=SECTIONS, default=SECTIONS, help="replay takes 9 GB of memory")
     parser.add_argument("--repeats", type=cli.count, default=7, help="turns for each contender (default: 7)")
     parser.add_argument("--seconds", type=cli.count, default=2, help="the length of a turn (default: 2)")
-    parser.add_argument("--threads", type=cli.count, default=min(8, hardware.cores()), help="for every contender")
+    parser.add_argument("--threads", type=cli.count, default=threads, help="for every contender")
     parser.add_argument("--output", "--out", "-o", type=cli.output(".json"), default="bench.json", help="every turn")
 
 

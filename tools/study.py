@@ -8,7 +8,7 @@ import pandas as pd
 from tools.lib import cli, launch, manual, plan, runs, scripts, summary, tables, trials
 from tools.lib.jobs import Job
 from tools.lib.trials import Trial
-from utils import atari, models
+from utils import atari, hardware, models
 from utils.command import say
 from utils.files import replace_file
 
@@ -22,12 +22,15 @@ COLUMNS = [  # those of a report's runs.csv that a table keeps
     "eval_episodes",
     "eval_truncated",
     "wall_seconds",
+    "hardware",
     "commit",
 ]
 
 
-def job_for(trial: Trial, steps: int, output: Path) -> Job:
+def job_for(trial: Trial, steps: int, output: Path, on_gpu: bool = False) -> Job:
     flags = [*trial.flags, f"--total-timesteps={steps}"]
+    if not on_gpu:  # rounding depends on the threads, and a row must not depend on the free cores
+        flags.append("--threads=1")
     (job,) = plan.plan([trials.AGENTS[trial.agent]], [trial.game], [trial.seed], output, flags)
     return job
 
@@ -95,8 +98,9 @@ def run(options: argparse.Namespace) -> None:
         missing += [(trial, planned[trial], table) for trial in lacking]
 
     jobs, places = [], {}
+    on_gpu = bool(options.gpus if options.slurm else hardware.usable_gpus())
     for trial, steps, table in cli.progress(missing[: options.runs]):
-        jobs.append(job := job_for(trial, steps, options.output))
+        jobs.append(job := job_for(trial, steps, options.output, on_gpu))
         places[job.folder] = trial, job.folder, table
     plan.refuse_edits(jobs, "use a new --output")
     options.tables.mkdir(parents=True, exist_ok=True)

@@ -123,10 +123,11 @@ def has_kernels(capability: tuple[int, int], built_for: list[str]) -> bool:
 
 
 def prepare(cuda: bool, threads: int) -> "torch.device":
-    """Set torch's threads, and choose the device."""
+    """Set torch up, and choose the device."""
     import torch
 
     torch.set_num_threads(threads or min(TORCH_THREADS, torch.get_num_threads(), cores()))
+    torch.backends.cudnn.benchmark = True  # shapes never change, so it pays to time each way to convolve
     return torch.device("cuda" if cuda and usable_gpus() else "cpu")
 
 

@@ -222,9 +222,8 @@ def fits_on_gpu(replay_bytes: int, free_bytes: int) -> bool:
 
 
 def move(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
-    """To the device. A copy from pinned memory lets the host go on while the GPU is busy."""
-    tensor = torch.as_tensor(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" and tensor.is_cpu else tensor
+    """To the device, without waiting for a GPU. Pinning it first would wake torch's threads, which slow the games."""
+    return torch.as_tensor(array).to(device, non_blocking=True)
 
 
 def channels_last(screens: Tensor) -> Tensor:

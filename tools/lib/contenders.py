@@ -34,7 +34,7 @@ class Meter:
     """Waits for a length of time, lets training run that long, and answers with what it measured."""
 
     def __init__(self, line: Connection) -> None:
-        self.line, self.warm_up, self.spent = line, WARM_UP_STEPS + 128, Counter[str]()
+        self.line, self.warm_up, self.spent = line, WARM_UP_STEPS + 384, Counter[str]()
         self.steps, self.began, self.length, self.peak = 0, 0.0, 0.0, 0
 
     def tick(self, steps: int) -> None:
@@ -48,7 +48,9 @@ class Meter:
         self.peak = max(self.peak, memory, peak_memory())
         found = {"steps_per_second": self.steps / seconds, "memory": memory, "peak_memory": self.peak}
         found |= {"gpu_memory": torch.cuda.max_memory_allocated() if DEVICE.type == "cuda" else 0}
-        self.line.send(found | {f"share_{part}": spent / seconds for part, spent in self.spent.items()})
+        if DEVICE.type == "cpu":  # a GPU works while the stopwatches stand still
+            found |= {f"share_{part}": spent / seconds for part, spent in self.spent.items()}
+        self.line.send(found)
         self.length, self.steps = self.line.recv(), 0
         self.spent.clear()
         self.began = time.perf_counter()

@@ -51,11 +51,11 @@ def run(jobs: list[Job], most: int | None) -> Generator[list[Job], None, None]:
     slots = slots_for(most, max(job.replay_bytes for job in jobs), host_bytes, cards)
     if on_cpu := [job.replay_bytes for job in jobs if not job.cuda]:
         slots = slots[: len(slots_for(most, max(on_cpu), host_bytes, []))]
-    threads = min(hardware.TORCH_THREADS, max(1, hardware.cores() // len(slots)))
+    threads = max(1, hardware.cores() // len(slots))
 
     def start(job: Job, slot: Slot) -> subprocess.Popen[bytes]:
         if slot.card is None:
-            return job.start([f"--threads={threads}"], {})
+            return job.start([f"--threads={min(threads, hardware.TORCH_THREADS)}"], {})
         home = "--gpu-replay" if slot.replay_on_card else "--no-gpu-replay"  # runs that start together would all fit
         return job.start([f"--threads={threads}", home], {"CUDA_VISIBLE_DEVICES": names[slot.card]})
 

@@ -33,6 +33,7 @@ def read(path: Path, longest_span: float = math.inf) -> Run:
     folder = RunFolder(path)
     config = folder.config()
     args, protocol = config["implied"] | config["args"], protocol_of(config)
+    machine = config.get("hardware") or {}
     if folder.is_complete:
         result = folder.result()
         frames, seconds = result["frames"], result["wall_seconds"]
@@ -60,6 +61,7 @@ def read(path: Path, longest_span: float = math.inf) -> Run:
             "train_return": mean([game["return"] for game in late_games(games, frames)]),
             "train_return_last_million": mean([game["return"] for game in last_million]),
             "wall_seconds": round(seconds),
+            "hardware": machine.get("gpu") or machine.get("cpu"),
             "commit": config.get("commit"),
         }
 

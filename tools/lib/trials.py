@@ -48,7 +48,7 @@ class Trial(NamedTuple):
             flags.append(f"--parameters={self.budget}")
         if self.encoder != "pooled":
             flags += FIXED_SIZE_RECIPE
-        return [*flags, "--threads=1"]  # rounding depends on the threads, and a row must not depend on the free cores
+        return flags
 
 
 def grid(
