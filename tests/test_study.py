@@ -91,3 +91,10 @@ def test_a_run_of_other_code_is_refused_and_one_of_the_same_code_is_recorded(tmp
     with pytest.raises(SystemExit, match=r"trained by another c51_atari\.py"):
         tool(*command, str(tmp_path / "third"))
     assert not (tmp_path / "third").exists()
+
+
+def test_it_keeps_the_models_that_ship_and_no_others(tmp_path, planned):
+    planned({"c51": "", "nfdrl": ""})
+    tool("study", "part", "--tables", tmp_path, "--output", tmp_path / "runs")
+    (kept,), (trained,) = tmp_path.glob("models/*"), tmp_path.glob("runs/Qbert__nfdrl*/model.pt")
+    assert kept.name == "nfdrl-Qbert.pt" and kept.read_bytes() == trained.read_bytes()

@@ -68,6 +68,10 @@ def record(trial: Trial, folder: Path, table: Path) -> None:
         table.with_stem(f"{table.stem}-curves"): run.curve.query("frames <= @reached").round(1).to_dict("records"),
         table: [{column: row[column] for column in COLUMNS} for row in run.rows],
     }
+    if trial in trials.SHIPPED and not run.unfinished:
+        model = table.parent / "models" / f"{trial.agent}-{trial.game}.pt"
+        model.parent.mkdir(exist_ok=True)
+        replace_file(model, (folder / "model.pt").read_bytes())
     for path, new in news.items():
         rows = rows_in(path) | {trial: [key | each for each in new]}
         whole = pd.DataFrame([row for each in sorted(rows) for row in rows[each]])

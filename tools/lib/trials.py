@@ -63,6 +63,7 @@ def grid(
     return {Trial(agent, encoder, budget, game, seed): steps for seed, agent, game in product(seeds, agents, games)}
 
 
+SHIPPED = [*grid(["nfdrl"], FIVE, [1]), *grid(["vf", "c51"], ["Phoenix"], [1])]  # their models are kept
 PARTS = {  # a trial that is named twice keeps its first place and its last length
     "atari5": {
         **grid(HEADS, FIVE, [1, 2, 3], "compact"),
