@@ -352,7 +352,7 @@ class Encoder(nn.Module):
             )
         self.norm = nn.Identity() if args.encoder == "nature" else nn.LayerNorm(features)
         self.num_features = features
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, obs: Tensor) -> Tensor:  # (B, 4, 84, 84) uint8 -> (B, features) float32
         dtype = torch.bfloat16 if self.bf16 else torch.float32

@@ -7,11 +7,9 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, TextIO, TypeVar
+from typing import Any, TextIO
 
 from . import InputError, flags, hardware, settings
-
-T = TypeVar("T")
 
 STOPPED = 130  # the exit status after Ctrl-C or its like
 
@@ -74,7 +72,7 @@ def exit_status() -> Iterator[None]:
         sys.exit(STOPPED)
 
 
-def main(train: Callable[[T], Any], kind: type[T], script: str) -> None:
+def main[T](train: Callable[[T], Any], kind: type[T], script: str) -> None:
     """Train with the flags of the command line."""
     with exit_status():
         forgive_output()

@@ -9,14 +9,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import MISSING, dataclass, field, fields, make_dataclass
 from decimal import Decimal, InvalidOperation
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import numpy as np
 import tyro
 
 from . import InputError
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -91,7 +89,7 @@ def _read_int(info: tyro.constructors.PrimitiveTypeInfo) -> tyro.constructors.Pr
     )
 
 
-def parse(kind: type[T], words: Sequence[str], program: str, default: T | None = None) -> T:
+def parse[T](kind: type[T], words: Sequence[str], program: str, default: T | None = None) -> T:
     """`Args` from a command line, over the values of `default`."""
     known = {entry.name: entry for entry in fields(kind)}  # type: ignore[arg-type]
     for name in sorted(named_in(words) & CLEANRL_ONLY.keys() - known.keys()):

@@ -2,18 +2,17 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import InputError
 
-T = TypeVar("T")
 WARM_UP_CALLS = 3
 
 
-def compiled(function: Callable[..., T], device: torch.device, enabled: bool) -> Callable[..., T]:
+def compiled[T](function: Callable[..., T], device: torch.device, enabled: bool) -> Callable[..., T]:
     """Fuse small operations. It changes the rounding and the random numbers, and so the run."""
     if not enabled:
         return function
@@ -25,7 +24,7 @@ def compiled(function: Callable[..., T], device: torch.device, enabled: bool) ->
     return torch.compile(function, dynamic=False)
 
 
-def graphed(function: Callable[..., T], device: torch.device, enabled: bool) -> Callable[..., T]:
+def graphed[T](function: Callable[..., T], device: torch.device, enabled: bool) -> Callable[..., T]:
     """On a GPU, the function's Python runs only in its first four calls. Later calls repeat the last one's kernels.
 
     Its arguments are tensors, or lists or named tuples of them. Each call overwrites what the last one returned.
@@ -33,7 +32,7 @@ def graphed(function: Callable[..., T], device: torch.device, enabled: bool) -> 
     return Graph(function) if enabled and device.type == "cuda" else function
 
 
-def side_by_side(function: Callable[..., T], *columns: Sequence[Tensor]) -> list[T]:
+def side_by_side[T](function: Callable[..., T], *columns: Sequence[Tensor]) -> list[T]:
     """As `map`, for calls that do not depend on each other. In a CUDA graph they become branches that run at once."""
     rows = list(zip(*columns, strict=True))
     if not (rows and rows[0][0].is_cuda and torch.cuda.is_current_stream_capturing()):
@@ -50,7 +49,7 @@ def side_by_side(function: Callable[..., T], *columns: Sequence[Tensor]) -> list
     return results
 
 
-class Graph(Generic[T]):
+class Graph[T]:
     def __init__(self, function: Callable[..., T]) -> None:
         self.function = function
         self.graph = torch.cuda.CUDAGraph()

@@ -4,13 +4,11 @@ from collections.abc import Collection
 from dataclasses import fields
 from importlib import util
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from . import InputError, atari, flags, video
 from .flags import spelled
 from .run_folder import Record, RunFolder
-
-T = TypeVar("T")
 
 # Flags that say where and how fast a run goes, not what it learns. Only these may differ when it is resumed.
 OPERATIONAL = {
@@ -31,7 +29,7 @@ OPERATIONAL = {
 }
 
 
-def settle(args: T, script: str) -> T:
+def settle[T](args: T, script: str) -> T:
     """The `Args` to train with. With `resume`, a field that is left at its default takes the run's own value."""
     given: Any = args
     if given.resume:
@@ -43,7 +41,7 @@ def settle(args: T, script: str) -> T:
     return args
 
 
-def resumed(args: T, given: Collection[str], script: str) -> T:
+def resumed[T](args: T, given: Collection[str], script: str) -> T:
     """The `Args` of the run that `args.resume` names, with the `given` fields taken from `args`."""
     new: Any = args
     if new.run_dir and Path(new.run_dir) != Path(new.resume):
@@ -68,7 +66,7 @@ def resumed(args: T, given: Collection[str], script: str) -> T:
     return remembered(type(args), config, **changes | {"run_dir": new.resume})
 
 
-def remembered(kind: type[T], about: Record, **changes: Any) -> T:
+def remembered[T](kind: type[T], about: Record, **changes: Any) -> T:
     """The `Args` that a run or a model was trained with."""
     stored, defaults = about["implied"] | about["args"], kind()
     values = {}

@@ -4,13 +4,10 @@ import argparse
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TypeVar
 
 from tqdm import tqdm
 
 from utils.flags import whole_number
-
-T = TypeVar("T")
 
 
 def at_least(lowest: int, most: int = 2**63 - 1) -> Callable[[str], int]:
@@ -43,5 +40,5 @@ def output(*suffixes: str) -> Callable[[str], Path]:
     return file
 
 
-def progress(items: Iterable[T], total: int | None = None) -> Iterable[T]:
+def progress[T](items: Iterable[T], total: int | None = None) -> Iterable[T]:
     return tqdm(items, total=total, disable=None, leave=False)
