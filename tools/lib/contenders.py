@@ -28,13 +28,14 @@ from utils.replay import Batch, ReplayBuffer
 
 EPSILON, WARM_UP_STEPS, BUFFER_SIZE = 0.01, 256, 20_000  # ε is at its floor, where acting costs the most
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+SETTLING_STEPS = 384 if DEVICE.type == "cuda" else 128  # of learning before the first turn: graphs need five updates
 
 
 class Meter:
     """Waits for a length of time, lets training run that long, and answers with what it measured."""
 
     def __init__(self, line: Connection) -> None:
-        self.line, self.warm_up, self.spent = line, WARM_UP_STEPS + 384, Counter[str]()
+        self.line, self.warm_up, self.spent = line, WARM_UP_STEPS + SETTLING_STEPS, Counter[str]()
         self.steps, self.began, self.length, self.peak = 0, 0.0, 0.0, 0
 
     def tick(self, steps: int) -> None:
