@@ -14,6 +14,7 @@ from tools.lib import manual, scripts
 SHORT = {
     "toy": ["--updates", 30, "--jobs", 1, "--problem", "point"],
     "eval": ["--episodes", 2],
+    "watch": ["--seconds", 1],
     "sweep": ["--games", "Phoenix", "--seeds", 1, "--jobs", 1, *tiny_flags("env_id", total_timesteps=120)],
 }
 
@@ -40,6 +41,7 @@ def follow(page):
 
 def test_the_readme(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "results" / "models", "results/models")
     follow(ROOT / "README.md")
     assert {"toy.png", "params.png", "Phoenix.mp4"} <= {path.name for path in tmp_path.iterdir()}
     rows = pd.read_csv("report/runs.csv")[["agent", "frames"]].to_numpy().tolist()
