@@ -16,6 +16,7 @@ from utils.run_folder import RunFolder
 
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPTS = ["c51_atari", "nfdrl_atari", "vf_atari"]
+HUMAN = {"BattleZone": 37187.5, "DoubleDunk": -16.4, "NameThisGame": 8049.0, "Phoenix": 7242.6, "Qbert": 13455.0}
 TINY = {
     "env_id": "Phoenix",
     "total_timesteps": 400,
@@ -169,3 +170,13 @@ def figures_drawn(monkeypatch):
 
 def lines_in(ax):
     return {line.get_label(): line.get_xydata().tolist() for line in ax.lines}
+
+
+def study_rows(agent, games=HUMAN, encoder="compact", seed=1):
+    """Human scores, in evaluation and in training."""
+    alike = {"agent": agent, "encoder": encoder, "seed": seed, "frames": 2_000_000, "eval_episodes": 10}
+    measures = "eval_return", "eval_return_capped_as_random", "train_return_last_million"
+    return [
+        alike | {"game": game, "parameters": len(game), "eval_truncated": 0} | dict.fromkeys(measures, HUMAN[game])
+        for game in games
+    ]

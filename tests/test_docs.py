@@ -86,12 +86,20 @@ def test_published_tables_are_those_of_the_stored_results():
     assert all(manual.rebuilt(page, tables) == page.read_text("utf-8") for page in manual.PAGES)
 
 
-@pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_flags_exist_and_links_lead_somewhere(page, tmp_path):
     for words in commands(page) if page.name != "forking.md" else []:
         if words[0].endswith(".py"):
             scripts.parse_flags(scripts.load(words[0]), words[1:])
         elif words[1:3] == ["tools", "sweep"]:
             tool(*words[2:], "--dry-run", "--output", tmp_path)
-    for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
-        assert (page.parent / link).exists(), link
+    for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / link if link else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), f"{link}#{anchor}"
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text("utf-8"))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pandas as pd
 
-from tools.lib import bench_tables, compare, figures, plots, summary, tables, toy_tables, tuning
+from tools.lib import bench_tables, compare, figures, frontier, plots, summary, tables, toy_tables, tuning
 from tools.lib.scripts import ROOT
 from utils import InputError
 
 RESULTS, IMAGES = ROOT / "results", ROOT / "docs" / "images"
-PAGES = ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))
+PAGES = ROOT / "README.md", RESULTS / "README.md", *sorted(ROOT.glob("docs/*.md"))
 TOY_NAMES = {  # by how a row's command starts; the first match counts
     "c51_atari.py": "C51",
     "nfdrl_atari.py --clip-rewards --loss kde": "NFDRL-S as written",
@@ -46,10 +46,12 @@ def curves_of(part: str) -> pd.DataFrame:
 
 
 def study_tables() -> dict[str, pd.DataFrame]:
-    runs = final_runs("atari5")
+    rows = summary.scored(RESULTS / "atari5.csv")
+    runs = summary.final(rows)
     return {
-        "by-frames": summary.by_frames(summary.scored(RESULTS / "atari5.csv")),
-        "atari5": summary.headline(runs),
+        "atari5": summary.headline(frontier.runs(rows)),
+        "by-frames": summary.by_frames(rows),
+        "nature": summary.headline(runs[runs["encoder"] == "nature"]),
         "seeds": compare.game_table(runs),
         "pairs": summary.pairs(runs),
         "training-pairs": summary.pairs(runs, "normalised_training"),
@@ -98,7 +100,6 @@ def build() -> None:
     for page in PAGES:
         page.write_text(rebuilt(page, built), "utf-8")
     toy_tables.draw([row for row in toy_rows() if row["script"] in figures.TITLES.values()], IMAGES / "toy.png")
-    runs, curves = final_runs("atari5"), curves_of("atari5")
-    colours = figures.colours(runs["line"])
-    figures.save(plots.parameters(runs, colours), IMAGES / "atari5-parameters.png")
-    figures.save(plots.curves(curves, "frames", colours), IMAGES / "atari5-curves.png")
+    runs, curves = frontier.runs(summary.scored(RESULTS / "atari5.csv")), curves_of("atari5")
+    figures.save(frontier.draw(runs), IMAGES / "atari5-parameters.png")
+    figures.save(plots.curves(curves, "frames", figures.colours(curves["line"])), IMAGES / "atari5-curves.png")
