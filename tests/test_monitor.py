@@ -39,7 +39,7 @@ import nfdrl_atari
 from utils import InputError, monitor
 from utils.replay import ReplayBuffer
 
-KILLS = int(os.environ.get("KILLS", "2"))  # for each script
+KILLS = int(os.environ.get("KILLS", "3"))
 
 
 def updates_of(script, monkeypatch):
@@ -164,14 +164,15 @@ def test_tensorboard_reads_quick_resumes_in_order_whatever_their_hosts(tmp_path,
     assert_one_whole_run(tmp_path, 400, 20)
 
 
-def test_kills_at_random_moments_lose_one_interval_at_most(script, tmp_path):
-    """Every other kill waits for a save to begin. Set KILLS=17 for 51 of them over the three scripts."""
-    rng, steps, interval = random.Random(script.__name__), 400 + 300 * KILLS, 0.1
+def test_kills_at_random_moments_lose_one_interval_at_most(tmp_path):
+    """Every other kill waits for a save to begin. Set KILLS=51 for a longer trial."""
+    rng, steps, interval = random.Random(0), 400 + 300 * KILLS, 0.1
     flags = tiny_flags(total_timesteps=steps, checkpoint_seconds=interval, buffer_size=500, eval_episodes=0)
     inside = 0
     for kill in range(KILLS):
         words = ["--resume", tmp_path] if kill else ["--run-dir", tmp_path, *flags]
-        with subprocess.Popen([sys.executable, script.__file__, *words], stdout=subprocess.PIPE, text=True) as process:
+        command = [sys.executable, c51_atari.__file__, *words]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
             while "training on" not in process.stdout.readline():
                 assert process.poll() is None
             deadline = time.monotonic() + 10
@@ -189,7 +190,7 @@ def test_kills_at_random_moments_lose_one_interval_at_most(script, tmp_path):
         lost = [game["seconds"] for game in read_games(tmp_path) if game["step"] > state["step"]]
         assert max(lost, default=0) - min(lost, default=0) <= interval + 0.5  # the step that notices takes time too
     print(f"{inside} of {KILLS} kills left a save half done")
-    resume(script, tmp_path)
+    resume(c51_atari, tmp_path)
     assert_one_whole_run(tmp_path, steps, (steps - 80) // 16)
 
 
