@@ -61,13 +61,11 @@ def checks(fresh: pd.DataFrame, study: pd.DataFrame, curves: pd.DataFrame) -> pd
     final = summary.final(study).query("encoder == 'compact'").groupby(["agent", "game"])["eval_return"].mean()
     curves = curves[curves["encoder"] == "compact"]
     rows = []
-    by_size = runs.sort_values(["agent", "frames", "parameters"])
+    by_size = runs.sort_values(["agent", "frames", "parameters", "seed"])
     for (agent, size, frames), own in by_size.groupby(["agent", "size", "frames"], sort=False):
         late = curves[(curves["agent"] == agent) & curves["frames"].between(0.95 * frames, 1.05 * frames)]
         by_game = own.groupby("game")[["eval_return", "train_return"]].mean()
-        seeds = (
-            own.sort_values("seed").groupby("game")["eval_return"].agg(lambda scores: "; ".join(map(number, scores)))
-        )
+        seeds = own.groupby("game")["eval_return"].agg(lambda scores: "; ".join(map(number, scores)))
         row = {"agent": summary.NAMES[agent], "parameters": size, "frames": f"{frames / 1e6:g}M"}
         row |= {game: seeds.get(game, "-") for game in GAMES}
         ratios = {
