@@ -3,10 +3,13 @@ import os
 import shutil
 import sys
 
+import pandas as pd
 import pytest
 import torch
 from helpers import SCRIPTS, stop_at, tiny
 from hypothesis import settings
+
+from tools.lib import summary
 
 os.environ["OMP_NUM_THREADS"] = "1"  # for the commands that tests start
 torch.set_num_threads(1)
@@ -55,3 +58,12 @@ def own_streams(monkeypatch):
     """Commands wrap these for the rest of their process."""
     monkeypatch.setattr(sys, "stdout", sys.stdout)
     monkeypatch.setattr(sys, "stderr", sys.stderr)
+
+
+@pytest.fixture
+def scored(tmp_path):
+    def through_a_file(records):
+        pd.DataFrame(records).to_csv(tmp_path / "part.csv", index=False)
+        return summary.scored(tmp_path / "part.csv")
+
+    return through_a_file

@@ -172,9 +172,10 @@ def lines_in(ax):
     return {line.get_label(): line.get_xydata().tolist() for line in ax.lines}
 
 
-def study_rows(agent, games=HUMAN, encoder="compact", seed=1):
+def study_rows(agent, games=HUMAN, encoder="compact", seed=1, budget=160_000):
     """Human scores, in evaluation and in training."""
-    alike = {"agent": agent, "encoder": encoder, "seed": seed, "frames": 2_000_000, "eval_episodes": 10}
+    alike = {"agent": agent, "encoder": encoder, "budget": budget, "seed": seed}
+    alike |= {"frames": 2_000_000, "eval_episodes": 10}
     measures = "eval_return", "eval_return_capped_as_random", "train_return_last_million"
     return [
         alike | {"game": game, "parameters": len(game), "eval_truncated": 0} | dict.fromkeys(measures, HUMAN[game])

@@ -4,17 +4,12 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from tools.lib import compare, figures, scores, summary, trials
-from utils import atari
-
-FRAMES = trials.STEPS * atari.FRAME_SKIP
+from tools.lib import compare, figures, scores, summary
 
 
 def runs(rows: pd.DataFrame) -> pd.DataFrame:
-    """Those of the small agents that have played all five games. Each size of a head is an agent of its own."""
-    rows = rows[(rows["frames"] == FRAMES) & (rows["encoder"] != "nature")]
-    sizes = rows["budget"].map({budget: f", {budget // 1000}k" for budget in trials.BUDGETS}).fillna("")
-    return summary.whole_agents(rows.assign(agent=rows["line"] + sizes.mask(rows["encoder"] == "compact", ", compact")))
+    """Those of the small agents that have played all five games."""
+    return summary.whole_agents(summary.sized(rows[rows["encoder"] != "nature"]))
 
 
 def draw(table: pd.DataFrame) -> Figure:
@@ -40,7 +35,7 @@ def point(seeds: pd.DataFrame) -> dict[str, float]:
 
 
 def add_published(ax: Axes) -> None:
-    published = pd.read_csv(scores.DATA / "published.csv").query("frames == @FRAMES")
+    published = pd.read_csv(scores.DATA / "published.csv").query("frames == @summary.FRAMES")
     for measure, marker in ("evaluation", "s"), ("training", "x"):
         own = published[published["measure"] == measure]
         ax.plot(own["parameters"], own["atari5"], marker, color="0.45", markersize=4, label=f"published, {measure}")

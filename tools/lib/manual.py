@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from tools.lib import bench_tables, compare, figures, frontier, plots, summary, tables, toy_tables, tuning
+from tools.lib import bench_tables, compare, figures, frontier, plots, summary, tables, toy_tables, tuning, versus
 from tools.lib.scripts import ROOT
 from utils import InputError
 
@@ -37,8 +37,8 @@ def toy_table(column: str, rows: list[dict]) -> pd.DataFrame:
     return cells.rename_axis("agent").reset_index()
 
 
-def final_runs(part: str) -> pd.DataFrame:
-    return summary.final(summary.scored(RESULTS / f"{part}.csv"))
+def rows_of(part: str) -> pd.DataFrame:
+    return summary.scored(RESULTS / f"{part}.csv")
 
 
 def curves_of(part: str) -> pd.DataFrame:
@@ -46,19 +46,19 @@ def curves_of(part: str) -> pd.DataFrame:
 
 
 def study_tables() -> dict[str, pd.DataFrame]:
-    rows = summary.scored(RESULTS / "atari5.csv")
-    runs = summary.final(rows)
+    rows = rows_of("atari5")
+    runs, small = summary.sized(rows), frontier.runs(rows)
     return {
-        "atari5": summary.headline(frontier.runs(rows)),
+        "atari5": summary.headline(small),
         "by-frames": summary.by_frames(rows),
         "nature": summary.headline(runs[runs["encoder"] == "nature"]),
         "seeds": compare.game_table(runs),
-        "pairs": summary.pairs(runs),
-        "training-pairs": summary.pairs(runs, "normalised_training"),
-        "gaps": summary.gaps(runs),
+        "leads": versus.leads(small),
+        "training-leads": versus.leads(small, "normalised_training"),
+        "gaps": versus.gaps(small),
         "dopamine": summary.beside_dopamine(runs),
-        "ablations": summary.ablations(runs, final_runs("ablations")),
-        "validation": summary.validation(final_runs("validation")),
+        "ablations": summary.ablations(runs, summary.sized(rows_of("ablations"))),
+        "validation": summary.validation(summary.final(rows_of("validation"))),
         "points": summary.points(curves_of("atari5"), curves_of("points")),
         "effects": tuning.effects(pd.read_csv(RESULTS / "factorial.csv")),
         "defaults": tuning.checks(
@@ -100,6 +100,6 @@ def build() -> None:
     for page in PAGES:
         page.write_text(rebuilt(page, built), "utf-8")
     toy_tables.draw([row for row in toy_rows() if row["script"] in figures.TITLES.values()], IMAGES / "toy.png")
-    runs, curves = frontier.runs(summary.scored(RESULTS / "atari5.csv")), curves_of("atari5")
+    runs, curves = frontier.runs(rows_of("atari5")), curves_of("atari5")
     figures.save(frontier.draw(runs), IMAGES / "atari5-parameters.png")
     figures.save(plots.curves(curves, "frames", figures.colours(curves["line"])), IMAGES / "atari5-curves.png")

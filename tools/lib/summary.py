@@ -1,16 +1,16 @@
 """The study's rows as the manual's tables."""
 
-from collections.abc import Sequence
-from itertools import combinations
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from tools.lib import compare, grouping, scores
+from tools.lib import compare, grouping, scores, trials
 from tools.lib.compare import number
+from utils import atari
 
 GAMES = list(scores.ATARI5)
+FRAMES = trials.STEPS * atari.FRAME_SKIP  # at which agents are compared
 NAMES = {
     "nfdrl": "NFDRL",
     "vf": "Value Forcing",
@@ -49,15 +49,27 @@ def fixed_size(rows: pd.DataFrame) -> pd.DataFrame:
     return rows[rows["encoder"] != "pooled"]
 
 
+def default_size(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows[(rows["encoder"] == "pooled") & ~rows["budget"].isin(trials.BUDGETS)]
+
+
 def final(rows: pd.DataFrame) -> pd.DataFrame:
     """The last evaluation of each fixed-size run."""
     return fixed_size(rows).loc[lambda own: own["frames"] == own["frames"].max()]
 
 
+def sized(rows: pd.DataFrame) -> pd.DataFrame:
+    """The evaluations at 2M frames. Each `size` of a head is an agent of its own: "NFDRL, 40k"."""
+    rows = rows[rows["frames"] == FRAMES]
+    budgets = rows["budget"].map({budget: f"{budget // 1000}k" for budget in trials.BUDGETS}).fillna("default")
+    size = rows["encoder"].map({"compact": "compact", "nature": "Nature"}).fillna(budgets)
+    return rows.assign(size=size, agent=rows["line"].where(size == "default", rows["line"] + ", " + size))
+
+
 def by_frames(rows: pd.DataFrame) -> pd.DataFrame:
-    """The pooled encoder's agents at each size and evaluation, and then the NFDRL paper's."""
+    """The agents of the default size at each evaluation, and then the NFDRL paper's."""
     lines = []
-    for (agent, budget, frames), own in rows[rows["encoder"] == "pooled"].groupby(["agent", "budget", "frames"]):
+    for (agent, budget, frames), own in default_size(rows).groupby(["agent", "budget", "frames"]):
         line = {"agent": agent, "size": compare.count(budget), "frames": f"{frames / 1e6:g}M", "runs": str(len(own))}
         line |= {game: number(seeds["score"].mean()) + compare.stalled(seeds) for game, seeds in own.groupby("game")}
         if set(own["game"]) == set(GAMES):
@@ -82,52 +94,6 @@ def headline(runs: pd.DataFrame) -> pd.DataFrame:
     return table.assign(**{"Atari-5": [compare.atari5(own) for _, own in compare.by_agent(whole)]})
 
 
-def lead(games: Sequence[np.ndarray]) -> np.ndarray:
-    """X's Atari-5 score less Y's, from X's five games followed by Y's."""
-    return scores.atari5(games[:5]) - scores.atari5(games[5:])
-
-
-def permutation_p(games: Sequence[np.ndarray], deals: int = 100_000) -> float:
-    """How often a gap this wide, either way, comes of dealing each game's runs to X and Y at random.
-
-    Unlike the bootstrap, this does not grow overconfident with few seeds.
-    """
-    rng, pairs = np.random.default_rng(0), zip(games[:5], games[5:], strict=True)
-    hands = [np.hsplit(rng.permuted(np.tile([*x, *y], (deals, 1)), axis=1), [len(x)]) for x, y in pairs]
-    gaps = lead([hand[side] for side in (0, 1) for hand in hands])
-    return float((1 + (abs(gaps) >= abs(lead(games)) - 1e-9).sum()) / (1 + deals))
-
-
-def pairs(runs: pd.DataFrame, measure: str = "normalised") -> pd.DataFrame:
-    """Each compact agent against each other."""
-    agents, rows = whole_agents(runs[runs["encoder"] == "compact"]).groupby("agent"), []
-    for (y, ys), (x, xs) in combinations(agents, 2):
-        games = [seeds for own in (xs, ys) for seeds in compare.atari5_seeds(own, measure)]
-        rows.append(
-            {
-                "X": x,
-                "Y": y,
-                "X's lead in Atari-5": compare.with_interval(scores.estimate(lead, games)),
-                "p": f"{permutation_p(games):.2g}",
-                "P(X beats Y)": compare.with_interval(scores.estimate(scores.improvement, games), digits=2),
-            }
-        )
-    return pd.DataFrame(rows)
-
-
-def gaps(runs: pd.DataFrame) -> pd.DataFrame:
-    """Atari-5 plus 1 is a product over games. This is each flow's factor for a game, over C51's."""
-    compact, rows = whole_agents(runs[runs["encoder"] == "compact"]), []
-    if "C51" not in set(compact["agent"]):
-        return pd.DataFrame()
-    percent = 100 * compact.pivot_table("normalised", "agent", "game").clip(lower=0)
-    factors = (1 + percent) ** pd.Series(scores.ATARI5)
-    for agent, ratios in (factors.drop("C51") / factors.loc["C51"]).iterrows():
-        cells = {**ratios, "product": ratios.prod()}
-        rows.append({"agent": agent} | {key: f"{x:.2f}" for key, x in cells.items()})
-    return pd.DataFrame(rows)
-
-
 def beside_dopamine(runs: pd.DataFrame) -> pd.DataFrame:
     """Training scores over the last million frames, which is what Dopamine publishes."""
     curves = scores.dopamine().query("encoder == 'Nature'")
@@ -138,8 +104,8 @@ def beside_dopamine(runs: pd.DataFrame) -> pd.DataFrame:
 
 
 def ablations(runs: pd.DataFrame, ablated: pd.DataFrame) -> pd.DataFrame:
-    """Each ablation beside the compact agents, on the same games and seeds."""
-    alike = runs[runs["encoder"] == "compact"].merge(ablated[["game", "seed"]].drop_duplicates())
+    """Each ablation beside the unchanged agents of the same size, games and seeds."""
+    alike = runs.merge(ablated[["size", "game", "seed"]].drop_duplicates())
     return compare.game_table(pd.concat([alike, ablated]))
 
 

@@ -6,7 +6,6 @@ from scipy import stats
 
 from tools.lib import summary
 from tools.lib.compare import number
-from tools.lib.trials import BUDGETS
 
 GAMES = "BattleZone", "NameThisGame", "Phoenix", "Qbert"
 EVALUATIONS = ["eval_80k", "eval_160k", "eval_240k"]
@@ -56,7 +55,7 @@ def checks(fresh: pd.DataFrame, study: pd.DataFrame, curves: pd.DataFrame) -> pd
 
     The runs on fresh seeds are joined by the study's own of the default size.
     """
-    default_size = study[(study["encoder"] == "pooled") & ~study["budget"].isin(BUDGETS)].assign(size="default")
+    default_size = summary.default_size(study).assign(size="default")
     runs = pd.concat([fresh, default_size[default_size["frames"].between(1e6, 2e6)]]).query("game in @GAMES")
     final = summary.final(study).query("encoder == 'compact'").groupby(["agent", "game"])["eval_return"].mean()
     curves = curves[curves["encoder"] == "compact"]
