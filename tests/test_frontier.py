@@ -26,6 +26,15 @@ def test_a_heads_sizes_make_one_line_and_other_recipes_frames_and_part_agents_st
     assert [39_000_000, 104] in lines["published, evaluation"]
 
 
+def test_the_small_curves_keep_sizes_apart_and_leave_out_agents_without_a_budget(tmp_path):
+    runs = [(12_000, 1, 100), (40_000, 1, 200), (40_000, 2, 400), (159_120, 1, 900)]
+    table = pd.DataFrame(runs, columns=["budget", "seed", "score"])
+    table = table.assign(agent="nfdrl", encoder="pooled", game="Qbert", frames=80_000, seconds=1)
+    table.to_csv(tmp_path / "curves.csv", index=False)
+    (ax,) = frontier.draw_curves(summary.named(tmp_path / "curves.csv")).axes
+    assert lines_in(ax) == {"NFDRL, 12k": [[0.08, 100]], "NFDRL, 40k": [[0.08, 300]]}
+
+
 @pytest.mark.parametrize(
     ("name", "agent", "encoder"), [("C51", "C51", "Nature"), ("IQN", "IQN", "Nature"), ("IQN, Impala", "IQN", "Impala")]
 )

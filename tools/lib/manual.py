@@ -42,7 +42,7 @@ def rows_of(part: str) -> pd.DataFrame:
 
 
 def curves_of(part: str) -> pd.DataFrame:
-    return summary.fixed_size(summary.named(RESULTS / f"{part}-curves.csv"))
+    return summary.named(RESULTS / f"{part}-curves.csv")
 
 
 def study_tables() -> dict[str, pd.DataFrame]:
@@ -102,4 +102,6 @@ def build() -> None:
     toy_tables.draw([row for row in toy_rows() if row["script"] in figures.TITLES.values()], IMAGES / "toy.png")
     runs, curves = frontier.runs(rows_of("atari5")), curves_of("atari5")
     figures.save(frontier.draw(runs), IMAGES / "atari5-parameters.png")
-    figures.save(plots.curves(curves, "frames", figures.colours(curves["line"])), IMAGES / "atari5-curves.png")
+    figures.save(frontier.draw_curves(curves), IMAGES / "atari5-small-curves.png")
+    fixed = summary.fixed_size(curves)
+    figures.save(plots.curves(fixed, "frames", figures.colours(fixed["line"])), IMAGES / "atari5-curves.png")

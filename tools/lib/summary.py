@@ -59,8 +59,12 @@ def final(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def sized(rows: pd.DataFrame) -> pd.DataFrame:
-    """The evaluations at 2M frames. Each `size` of a head is an agent of its own: "NFDRL, 40k"."""
-    rows = rows[rows["frames"] == FRAMES]
+    """The evaluations at 2M frames."""
+    return with_sizes(rows[rows["frames"] == FRAMES])
+
+
+def with_sizes(rows: pd.DataFrame) -> pd.DataFrame:
+    """Each `size` of a head is an agent of its own: "NFDRL, 40k"."""
     budgets = rows["budget"].map({budget: f"{budget // 1000}k" for budget in trials.BUDGETS}).fillna("default")
     size = rows["encoder"].map({"compact": "compact", "nature": "Nature"}).fillna(budgets)
     return rows.assign(size=size, agent=rows["line"].where(size == "default", rows["line"] + ", " + size))
