@@ -1,20 +1,32 @@
 import importlib
 import os
 import shutil
+import subprocess
 import sys
+from collections import defaultdict
+from types import SimpleNamespace
 
+import forked
 import pandas as pd
 import pytest
 import torch
 from helpers import SCRIPTS, stop_at, tiny
 from hypothesis import settings
 
-from tools.lib import summary
+from tools.lib import jobs, summary
+from utils import atari
 
 os.environ["OMP_NUM_THREADS"] = "1"  # for the commands that tests start
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+IDLE_EMULATORS = defaultdict(list)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name != "test_wheel.py")  # the longest: at the end it would leave a core idle
 
 
 def pytest_runtest_setup(item):
@@ -58,6 +70,34 @@ def own_streams(monkeypatch):
     """Commands wrap these for the rest of their process."""
     monkeypatch.setattr(sys, "stdout", sys.stdout)
     monkeypatch.setattr(sys, "stderr", sys.stderr)
+
+
+@pytest.fixture(autouse=True)
+def reused_emulators(request, monkeypatch):
+    """To build them is a fifth of a short run. A seeded reset makes one as new, which a test of `atari` checks."""
+    build = atari.emulator
+
+    def emulator(*kind, **screen):
+        if screen:
+            return build(*kind, **screen)
+        idle = IDLE_EMULATORS[kind]
+        env = idle.pop() if idle else build(*kind)
+        env.idle = idle
+        return env
+
+    def hand_back(games):
+        if not getattr(games, "sent", True) and hasattr(games.env, "idle"):
+            games.env.idle.append(games.env)
+
+    if request.path.name != "test_atari.py":
+        monkeypatch.setattr(atari, "emulator", emulator)
+        monkeypatch.setattr(atari.Atari, "__del__", hand_back, raising=False)
+
+
+@pytest.fixture
+def forked_jobs(monkeypatch):
+    """A sweep's runs start sooner. Other tests start them as users do."""
+    monkeypatch.setattr(jobs, "subprocess", SimpleNamespace(Popen=forked.Popen, DEVNULL=subprocess.DEVNULL))
 
 
 @pytest.fixture

@@ -1,3 +1,5 @@
+import multiprocessing
+
 from helpers import read_json, tool
 
 from tools import bench
@@ -31,6 +33,7 @@ def test_each_kind_of_contender_takes_its_turn(tmp_path, monkeypatch):
     kinds = "plain baseline", "Stable-Baselines3 DQN", "C51, defaults", "emulator alone"
     peers = bench.line_ups(["c51_atari.py"], "Phoenix", None)["peers"]
     monkeypatch.setattr(bench, "line_ups", lambda *_: {"heads": {kind: peers[kind] for kind in kinds}})
+    monkeypatch.setattr(bench, "get_context", lambda _: multiprocessing)  # as in forked.py
     short = "--repeats", 1, "--seconds", 1, "--threads", 1
     tool("bench", "c51_atari.py", "--section", "heads", *short, "--output", tmp_path / "bench.json")
     record = read_json(tmp_path / "bench.json")

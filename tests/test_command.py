@@ -8,7 +8,9 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, assert_one_whole_run, python, saved, snapshot, tiny_flags
+from helpers import ROOT, assert_one_whole_run, command_line, python, saved, snapshot, tiny_flags
+
+import c51_atari
 
 resource = pytest.importorskip("resource")
 
@@ -89,7 +91,7 @@ def test_a_disk_that_fills_leaves_the_run_resumable(stopped):
     done = python("c51_atari.py", "--resume", stopped, "--checkpoint-seconds", 0.01, preexec_fn=limit)
     assert done.returncode == 1 and done.stderr.count("\n") == 1 and "--resume" in done.stdout
     assert saved(stopped)["step"] == 220
-    assert python("c51_atari.py", "--resume", stopped).returncode == 0
+    command_line(c51_atari, "--resume", stopped)
     assert_one_whole_run(stopped, 400, 20)
 
 

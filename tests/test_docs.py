@@ -39,16 +39,17 @@ def follow(page):
             (script := scripts.load(words[0])).train(scripts.parse_flags(script, words[1:] + tiny_flags()))
 
 
-def test_the_readme(tmp_path, monkeypatch):
+def test_the_readme(tmp_path, monkeypatch, forked_jobs):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "results" / "models", "results/models")
     follow(ROOT / "README.md")
     assert {"toy.png", "params.png", "Phoenix.mp4"} <= {path.name for path in tmp_path.iterdir()}
+    assert {"parameters-1.png", "parameters-1.pdf"} <= {path.name for path in tmp_path.glob("report/*")}
     rows = pd.read_csv("report/runs.csv")[["agent", "frames"]].to_numpy().tolist()
     assert rows == [["c51_atari", 480], ["nfdrl_atari", 1600], ["nfdrl_atari", 2000]]  # before and after the extension
 
 
-def test_the_forking_page_gives_a_qr_dqn_that_every_tool_takes(tmp_path, monkeypatch, capsys):
+def test_the_forking_page_gives_a_qr_dqn_that_every_tool_takes(tmp_path, monkeypatch, capsys, forked_jobs):
     page = ROOT / "docs" / "forking.md"
     (algorithm,) = re.findall(r"(?s)```python\n(.*?)```", page.read_text("utf-8"))
     (tmp_path / "qr_atari.py").write_text(with_algorithm(source("c51_atari.py"), algorithm), "utf-8")

@@ -8,8 +8,9 @@ from helpers import read_json, read_lines, refusal, saved, tiny, tool
 import tools
 
 
-def test_a_folder_or_a_model_repeats_the_runs_own_evaluation(script, tmp_path, capsys):
+def test_a_folder_or_a_model_repeats_the_runs_own_evaluation(script, tmp_path, capsys, monkeypatch):
     settings = {"total_timesteps": 120, "max_episode_frames": 600, "eval_epsilon": 0.5}
+    monkeypatch.setattr("utils.calibration.states_to_keep", lambda episodes: 10)  # Value Forcing's are slow
     folder = script.train(tiny(script, tmp_path / "a run", gamma=0.5, **settings))
     returns = read_json(folder / "result.json")["eval_returns"]
     assert any(returns)

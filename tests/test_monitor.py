@@ -5,7 +5,6 @@ import random
 import shutil
 import signal
 import socket
-import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +14,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import filelock
+import forked
 import numpy as np
 import pytest
 import torch
@@ -164,16 +164,17 @@ def test_tensorboard_reads_quick_resumes_in_order_whatever_their_hosts(tmp_path,
     assert_one_whole_run(tmp_path, 400, 20)
 
 
-def test_kills_at_random_moments_lose_one_interval_at_most(tmp_path):
+def test_kills_at_random_moments_lose_one_interval_at_most(tmp_path, tmp_path_factory):
     """Every other kill waits for a save to begin. Set KILLS=51 for a longer trial."""
     rng, steps, interval = random.Random(0), 400 + 300 * KILLS, 0.1
     flags = tiny_flags(total_timesteps=steps, checkpoint_seconds=interval, buffer_size=500, eval_episodes=0)
     inside = 0
     for kill in range(KILLS):
         words = ["--resume", tmp_path] if kill else ["--run-dir", tmp_path, *flags]
-        command = [sys.executable, c51_atari.__file__, *words]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-            while "training on" not in process.stdout.readline():
+        with (tmp_path_factory.mktemp("logs") / "log").open("w+") as log:
+            process = forked.Popen([sys.executable, c51_atari.__file__, *words], log)
+            while "training on" not in Path(log.name).read_text():
+                time.sleep(0.01)
                 assert process.poll() is None
             deadline = time.monotonic() + 10
             while len(read_games(tmp_path)) < 2 * kill + 2 and time.monotonic() < deadline:
@@ -183,8 +184,8 @@ def test_kills_at_random_moments_lose_one_interval_at_most(tmp_path):
             while kill % 2 and set(tmp_path.glob("checkpoint/frames-*")) <= before:
                 assert process.poll() is None
             time.sleep(rng.uniform(0, 0.005))
-            process.kill()
-        assert process.returncode == -signal.SIGKILL
+            process.send_signal(signal.SIGKILL)
+        assert process.wait() == -signal.SIGKILL
         state = saved(tmp_path) if (tmp_path / "checkpoint" / "state.pt").exists() else {"step": 0, "seconds": 0}
         inside += bool(list(tmp_path.glob("checkpoint/.*partial")) or unlisted_screens(tmp_path))
         lost = [game["seconds"] for game in read_games(tmp_path) if game["step"] > state["step"]]

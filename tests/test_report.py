@@ -10,6 +10,7 @@ import pytest
 from helpers import figures_drawn, lines_in, read_json, tool
 from hypothesis import given
 from hypothesis import strategies as st
+from matplotlib.figure import Figure
 
 from tools import report as command
 from tools.lib import latex, scores, tables
@@ -37,7 +38,15 @@ def make(c51_run, tmp_path):
 
 
 @pytest.fixture
-def report(tmp_path):
+def report(tmp_path, monkeypatch):
+    """Its figures are drawn once and not written. The tests of the manual's commands write them."""
+
+    def savefig(figure, path, **_):
+        if path.suffix == ".png":
+            figure.draw_without_rendering()
+
+    monkeypatch.setattr(Figure, "savefig", savefig)
+
     def report():
         tool("report", f"{tmp_path / 'my runs'}/", "--output", tmp_path / "out")
         page = (tmp_path / "out" / "report.md").read_text("utf-8").split("## Scores in the NFDRL paper")[0]

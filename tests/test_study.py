@@ -10,7 +10,7 @@ FLAGS = " ".join(tiny_flags("env_id", "total_timesteps"))
 
 
 @pytest.fixture
-def planned(monkeypatch):
+def planned(monkeypatch, forked_jobs):
     """Replaces the study with one part, of runs of 400 steps on Qbert."""
 
     def replace(agents, **size):

@@ -44,7 +44,7 @@ def test_bad_input_is_refused_before_any_run(tmp_path, words, cause):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_second_sweep_skips_the_complete_and_retries_the_failed(tmp_path, capsys):
+def test_a_second_sweep_skips_the_complete_and_retries_the_failed(tmp_path, capsys, forked_jobs):
     fork, name = tmp_path / "flaky.py", "$(touch pwned); `x` 'q'"
     unmended = f"'--seed=1' in sys.argv and not Path({str(tmp_path / 'mended')!r}).exists()"
     fault = f"import sys\nif {unmended}:\n    sys.exit('no luck')\n"
@@ -65,7 +65,7 @@ def test_a_second_sweep_skips_the_complete_and_retries_the_failed(tmp_path, caps
     assert "0 complete" in capsys.readouterr().out
 
 
-def test_runs_from_before_an_edit_are_not_passed_off_as_the_new_code(tmp_path, capsys):
+def test_runs_from_before_an_edit_are_not_passed_off_as_the_new_code(tmp_path, capsys, forked_jobs):
     fork, code = tmp_path / "fork.py", (ROOT / "c51_atari.py").read_text("utf-8")
     words = "sweep", fork, "--games", "Phoenix", "--seeds", 1, "--output", tmp_path / "out", *FLAGS
     broken = edited(code, ("losses.mean().backward()", "losses.backwards()"), ("Fraction = 0.99", "Fraction = 0.5"))
@@ -89,7 +89,7 @@ def test_runs_from_before_an_edit_are_not_passed_off_as_the_new_code(tmp_path, c
 
 
 @pytest.mark.parametrize("number", ["SIGTERM", "SIGHUP"])
-def test_a_stopped_sweep_saves_its_runs_and_the_next_resumes_them(tmp_path, number):
+def test_a_stopped_sweep_saves_its_runs_and_the_next_resumes_them(tmp_path, number, forked_jobs):
     words = ["sweep", "c51_atari.py", "--games", "Phoenix", "--seeds", "1", "--output", str(tmp_path)]
     words += tiny_flags("env_id", total_timesteps=1200, train_frequency=100, eval_episodes=0)
     with subprocess.Popen(["env", "--default-signal=HUP", sys.executable, "-m", "tools", *words], cwd=ROOT) as sweep:

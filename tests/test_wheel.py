@@ -2,8 +2,10 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import zipfile
 
+import forked
 from helpers import ROOT, SCRIPTS, python, tiny, tiny_flags
 
 import vf_atari
@@ -31,10 +33,13 @@ def test_the_wheel_works_from_another_folder_and_a_git_url_installs_the_same(tmp
         assert (tmp_path / "git" / name).read_bytes() == (site / name).read_bytes()
     assert sorted(os.listdir(site / "bin")) == ["c51-atari", "nfdrl-atari", "nfdrl-tools", "vf-atari"]
 
+    installed = os.environ | {"PYTHONPATH": str(site)}
+
     def command(name, *words):
-        done = python(site / "bin" / name, *words, cwd=work, env=os.environ | {"PYTHONPATH": str(site)})
-        assert done.returncode == 0, done.stderr
-        return done.stdout
+        with (tmp_path / "log").open("w+") as log:
+            process = forked.Popen([sys.executable, site / "bin" / name, *words], log, installed, work)
+            assert process.wait() == 0, log.read()
+            return log.read()
 
     work.mkdir()
     command("vf-atari", "--run-dir", "runs/first", *tiny_flags())
@@ -53,4 +58,4 @@ def test_the_wheel_works_from_another_folder_and_a_git_url_installs_the_same(tmp
     vf_atari.train(tiny(vf_atari, work / "runs" / "from a clone", seed=3, total_timesteps=480))
     assert re.search(r"vf_atari .*1: .*; 2: .*; 3: ", command("nfdrl-tools", "report", "runs"))
     loading = "from nfdrl import load; print(load('runs/first').args.total_timesteps)"
-    assert python("-c", loading, cwd=work, env=os.environ | {"PYTHONPATH": str(site)}).stdout == "480\n"
+    assert python("-c", loading, cwd=work, env=installed).stdout == "480\n"
