@@ -41,6 +41,14 @@ def test_the_validation_table_keeps_the_two_measures_apart(scored):
     ]
 
 
+def test_breadth_quotes_iqn_at_the_frames_of_our_evaluation(scored):
+    (late,) = study_rows("nfdrl", ["Qbert"], "pooled")
+    runs = scored([late | {"eval_return": 500}, late | {"frames": 1_000_000, "eval_return": 0}])
+    assert summary.breadth(summary.sized(runs)).to_numpy().tolist() == [
+        ["Qbert", "164", "500", "13,455", "602", "13,455"]
+    ]
+
+
 def test_each_evaluation_of_the_default_size_has_its_own_line(scored):
     def pooled(budget, frames, **which):
         return [row | {"budget": budget, "frames": frames} for row in study_rows("nfdrl", encoder="pooled", **which)]

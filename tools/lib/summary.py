@@ -127,6 +127,20 @@ def validation(runs: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows).fillna("-")
 
 
+def breadth(runs: pd.DataFrame) -> pd.DataFrame:
+    """NFDRL's scores on each game, with its training score beside IQN's at the same frames."""
+    iqn = scores.dopamine().query("agent == 'IQN' and encoder == 'Nature' and frames == @FRAMES").set_index("game")
+    rows = []
+    for game, seeds in runs.groupby("game"):
+        row = {"game": game, "random": number(scores.BASELINES["random"][game])}
+        row["NFDRL, evaluation"] = number(seeds["score"].mean()) + compare.stalled(seeds)
+        row["NFDRL, training"] = number(seeds["train_return_last_million"].mean())
+        row["Dopamine's IQN, training"] = number(iqn["score"][game])
+        row["human"] = number(scores.BASELINES["human"][game])
+        rows.append(row)
+    return pd.DataFrame(rows)
+
+
 def points(clipped: pd.DataFrame, unclipped: pd.DataFrame) -> pd.DataFrame:
     """From the curves of both kinds of run: training scores over the last sixth of the shorter ones."""
     end, both = unclipped["frames"].max(), pd.concat([clipped[clipped["encoder"] == "compact"], unclipped])
