@@ -59,6 +59,7 @@ def study_tables() -> dict[str, pd.DataFrame]:
         "dopamine": summary.beside_dopamine(runs),
         "ablations": summary.ablations(runs, summary.sized(rows_of("ablations"))),
         "validation": summary.validation(summary.final(rows_of("validation"))),
+        "breadth": summary.breadth(summary.sized(rows_of("breadth"))),
         "points": summary.points(curves_of("atari5"), curves_of("points")),
         "effects": tuning.effects(pd.read_csv(RESULTS / "factorial.csv")),
         "defaults": tuning.checks(
