@@ -39,6 +39,10 @@ def stalled(table: pd.DataFrame) -> str:
     return " †" if (table["capped"].gt(0) & table["game"].map(scores.stalling_pays)).any() else ""
 
 
+def mean_score(seeds: pd.DataFrame) -> str:
+    return number(seeds["score"].mean()) + stalled(seeds)
+
+
 def with_interval(estimate: tuple[float, float, float], scale: float = 1, digits: int = 1) -> str:
     point, low, high = (f"{scale * x:.{digits}f}" for x in estimate)
     return point if math.isnan(estimate[1]) else f"{point} ({low} to {high})"
@@ -72,7 +76,7 @@ def score_table(table: pd.DataFrame) -> pd.DataFrame:
     """Agents by games: the mean over seeds."""
     rows = []
     for agent, own in by_agent(table):
-        means = {game: number(seeds["score"].mean()) + stalled(seeds) for game, seeds in own.groupby("game")}
+        means = {game: mean_score(seeds) for game, seeds in own.groupby("game")}
         rows.append({"agent": agent, "parameters": count(size(own))} | means)
     return pd.DataFrame(rows, columns=["agent", "parameters", *sorted(set(table["game"]))]).fillna("-")
 

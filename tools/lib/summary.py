@@ -75,7 +75,7 @@ def by_frames(rows: pd.DataFrame) -> pd.DataFrame:
     lines = []
     for (agent, budget, frames), own in default_size(rows).groupby(["agent", "budget", "frames"]):
         line = {"agent": agent, "size": compare.count(budget), "frames": f"{frames / 1e6:g}M", "runs": str(len(own))}
-        line |= {game: number(seeds["score"].mean()) + compare.stalled(seeds) for game, seeds in own.groupby("game")}
+        line |= {game: compare.mean_score(seeds) for game, seeds in own.groupby("game")}
         if set(own["game"]) == set(GAMES):
             line["Atari-5"] = compare.atari5(own)
         lines.append(line)
@@ -132,8 +132,8 @@ def breadth(runs: pd.DataFrame) -> pd.DataFrame:
     iqn = scores.dopamine().query("agent == 'IQN' and encoder == 'Nature' and frames == @FRAMES").set_index("game")
     rows = []
     for game, seeds in runs.groupby("game"):
-        row = {"game": game, "random": number(scores.BASELINES["random"][game])}
-        row["NFDRL, evaluation"] = number(seeds["score"].mean()) + compare.stalled(seeds)
+        row = {"game": game, "random": number(scores.random_score(game))}
+        row["NFDRL, evaluation"] = compare.mean_score(seeds)
         row["NFDRL, training"] = number(seeds["train_return_last_million"].mean())
         row["Dopamine's IQN, training"] = number(iqn["score"][game])
         row["human"] = number(scores.BASELINES["human"][game])
