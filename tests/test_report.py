@@ -39,15 +39,18 @@ def make(c51_run, tmp_path):
 
 @pytest.fixture
 def report(tmp_path, monkeypatch):
-    """Its figures are drawn once and not written. The tests of the manual's commands write them."""
+    """Its figures are drawn once and not written, unless a test needs their files."""
+    write = Figure.savefig
 
-    def savefig(figure, path, **_):
+    def draw(figure, path, **_):
         if path.suffix == ".png":
             figure.draw_without_rendering()
 
-    monkeypatch.setattr(Figure, "savefig", savefig)
+    monkeypatch.setattr(Figure, "savefig", draw)
 
-    def report():
+    def report(files=False):
+        if files:
+            monkeypatch.setattr(Figure, "savefig", write)
         tool("report", f"{tmp_path / 'my runs'}/", "--output", tmp_path / "out")
         page = (tmp_path / "out" / "report.md").read_text("utf-8").split("## Scores in the NFDRL paper")[0]
         return re.sub(" +", " ", page), pd.read_csv(tmp_path / "out" / "runs.csv")
@@ -122,7 +125,8 @@ def test_runs_with_no_finished_game_or_no_evaluation(make, report):
 
 def test_a_name_stays_text(make, report, tmp_path):
     make(exp_name="=1+1 | <b>$x_$ 5%\\input")
-    page, table = report()
+    page, table = report(files=True)
+    assert (tmp_path / "out" / "parameters-1.pdf").exists()
     assert table["agent"][0] == "'=1+1 | <b>$x_$ 5%\\input"
     assert r"=1+1 \| \<b\>\$x\_\$ 5%\\input" in page
     assert r"\$x\_\$ 5\%\textbackslash{}input" in (tmp_path / "out" / "tables.tex").read_text("utf-8")
