@@ -72,7 +72,12 @@ def iqm(games: Sequence[np.ndarray]) -> np.ndarray:
 def improvement(games: Sequence[np.ndarray]) -> np.ndarray:
     """The chance that a run of X beats a run of Y on a random game, from X's games followed by Y's. Ties count half."""
     pairs = zip(games[: len(games) // 2], games[len(games) // 2 :], strict=True)
-    return np.mean([(1 + np.sign(x[..., :, None] - y[..., None, :]).mean((-1, -2))) / 2 for x, y in pairs], 0)
+    chances = []
+    for x, y in pairs:
+        gaps = x[..., :, None] - y[..., None, :]  # in one expression, NumPy's overloads take mypy most of a minute
+        wins = np.heaviside(gaps, 0.5)
+        chances.append(wins.mean((-1, -2)))
+    return np.mean(chances, 0)
 
 
 def estimate(statistic: Statistic, games: Sequence[np.ndarray]) -> tuple[float, float, float]:
