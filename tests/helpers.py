@@ -23,6 +23,7 @@ TINY = {
     "num_envs": 2,
     "learning_starts": 80,
     "exploration_steps": 40,
+    "end_e": 0.8,  # random actions are quicker. Tests that must catch a run going leave this out
     "batch_size": 8,
     "max_episode_frames": 200,
     "eval_episodes": 2,

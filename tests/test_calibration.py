@@ -22,9 +22,10 @@ def test_a_true_distribution_reads_as_calibrated_point_masses_included(name):
     problem = problems.built_in()[name]
     policy, starts = problem.q_values().argmax(1), np.zeros(3000, int)
     values, outcomes = np.split(problem.simulate(policy, starts, policy[starts]), 2)
-    weights = np.full(len(values), 1 / len(values))
-    under = np.mean([calibration.under_quantiles(values, weights, y, calibration.BLUR) for y in outcomes], 0)
-    assert under == pytest.approx(calibration.LEVELS, abs=0.04)
+    values, counts = np.unique(values, return_counts=True)
+    outcomes, repeats = np.unique(outcomes, return_counts=True)
+    under = [calibration.under_quantiles(values, counts / counts.sum(), y, calibration.BLUR) for y in outcomes]
+    assert np.average(under, 0, repeats) == pytest.approx(calibration.LEVELS, abs=0.04)
 
 
 def test_a_distribution_that_is_too_high_or_too_narrow_does_not():

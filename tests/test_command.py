@@ -32,7 +32,9 @@ def test_sigterm_saves_and_prints_a_command_that_resumes(tmp_path):
         process.terminate()
         printed = process.stdout.read()
     assert process.returncode == 130 and 0 < saved(folder)["step"] < 1600
-    assert python(*shlex.split(printed.split("to carry on: python ")[1])).returncode == 0
+    name, *flags = shlex.split(printed.split("to carry on: python ")[1])
+    assert name == "c51_atari.py"
+    command_line(c51_atari, *flags)
     assert_one_whole_run(folder, 1600, 95)
 
 

@@ -62,7 +62,7 @@ def test_a_resume_halfway_through_the_decay_goes_on_as_if_nothing_happened(scrip
     """
     seen, sample = updates_of(script, monkeypatch), ReplayBuffer.sample
     monkeypatch.setattr(ReplayBuffer, "sample", lambda self, size: sample(before_the_cut(self), size))
-    settings = {"exploration_steps": 400, "eval_episodes": 0, "tau": 0.5}
+    settings = {"exploration_steps": 400, "end_e": 0.01, "eval_episodes": 0, "tau": 0.5}
     script.train(tiny(script, tmp_path / "whole", **settings))
     whole = seen.copy()
     stop_at(200, script, tiny(script, tmp_path / "cut", **settings))
@@ -124,7 +124,7 @@ def test_an_evaluation_on_the_way_is_that_of_a_shorter_run_and_changes_nothing(s
     monkeypatch.setattr(monitor.models, "evaluate", lambda agent, *rest: scored.append(agent) or evaluate(agent, *rest))
     settings = {"average_steps": 64, "eval_episodes": 1}
     looked = script.train(tiny(script, tmp_path / "looked", eval_frames=(100, 960, 1500), **settings))
-    plain = script.train(tiny(script, tmp_path / "plain", **settings))
+    plain = script.train(tiny(script, tmp_path / "plain", average_steps=64, eval_episodes=0))
     short = script.train(tiny(script, tmp_path / "short", total_timesteps=240, **settings))
     torch.testing.assert_close(weights(looked), weights(plain), rtol=0, atol=0)
     torch.testing.assert_close(dict(scored[0].state_dict()), weights(short), rtol=0, atol=0)
@@ -167,7 +167,7 @@ def test_tensorboard_reads_quick_resumes_in_order_whatever_their_hosts(tmp_path,
 def test_kills_at_random_moments_lose_one_interval_at_most(tmp_path, tmp_path_factory):
     """Every other kill waits for a save to begin. Set KILLS=51 for a longer trial."""
     rng, steps, interval = random.Random(0), 400 + 300 * KILLS, 0.1
-    flags = tiny_flags(total_timesteps=steps, checkpoint_seconds=interval, buffer_size=500, eval_episodes=0)
+    flags = tiny_flags("end_e", total_timesteps=steps, checkpoint_seconds=interval, buffer_size=500, eval_episodes=0)
     inside = 0
     for kill in range(KILLS):
         words = ["--resume", tmp_path] if kill else ["--run-dir", tmp_path, *flags]

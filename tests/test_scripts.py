@@ -339,7 +339,7 @@ def test_training_uses_bfloat16_and_the_final_evaluation_float32(tmp_path, monke
     seen, forward = [], c51_atari.Encoder.forward
     monkeypatch.setattr(hardware, "has_bf16", lambda device: True)
     monkeypatch.setattr(c51_atari.Encoder, "forward", lambda self, obs: seen.append(self.bf16) or forward(self, obs))
-    c51_atari.train(tiny(c51_atari, tmp_path, total_timesteps=100))
+    c51_atari.train(tiny(c51_atari, tmp_path, total_timesteps=100, end_e=0))
     assert sum(seen) > 30 and not any(seen[-50:])  # the games are capped at 50 steps
 
 

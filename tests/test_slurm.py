@@ -35,7 +35,8 @@ def cluster(tmp_path_factory, monkeypatch):
 def test_arrays_of_limited_size_survive_a_forced_requeue_and_the_time_limits_warning(cluster, tmp_path):
     out = tmp_path / "a sweep"
     words = ["sweep", "c51_atari.py", "--games", "Phoenix", "--seeds", "1", "2", "--output", str(out), "--slurm"]
-    words += ["--cpus", "2", "--time", "10", *tiny_flags("env_id", "threads", total_timesteps=2400, eval_episodes=0)]
+    words += ["--cpus", "2", "--time", "10"]
+    words += tiny_flags("env_id", "threads", "end_e", total_timesteps=2400, eval_episodes=0)
     assert "Slurm refused" in refusal(*words, "--partition", "absent")
     interruptions = {1: ["scontrol", "requeue"], 2: ["scancel", "--signal=USR2"]}
     with subprocess.Popen([sys.executable, "-m", "tools", *words], cwd=ROOT) as sweep:

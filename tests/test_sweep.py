@@ -91,7 +91,7 @@ def test_runs_from_before_an_edit_are_not_passed_off_as_the_new_code(tmp_path, c
 @pytest.mark.parametrize("number", ["SIGTERM", "SIGHUP"])
 def test_a_stopped_sweep_saves_its_runs_and_the_next_resumes_them(tmp_path, number, forked_jobs):
     words = ["sweep", "c51_atari.py", "--games", "Phoenix", "--seeds", "1", "--output", str(tmp_path)]
-    words += tiny_flags("env_id", total_timesteps=1200, train_frequency=100, eval_episodes=0)
+    words += tiny_flags("env_id", "end_e", total_timesteps=1200, train_frequency=100, eval_episodes=0)
     with subprocess.Popen(["env", "--default-signal=HUP", sys.executable, "-m", "tools", *words], cwd=ROOT) as sweep:
         while not list(tmp_path.glob("*/metrics.jsonl")):
             assert sweep.poll() is None
