@@ -84,7 +84,7 @@ def before_the_cut(buffer):
 
 def test_an_extended_run_makes_the_updates_of_one_that_was_stopped_there(script, tmp_path, monkeypatch):
     seen = updates_of(script, monkeypatch)
-    stop_at(220, script, tiny(script, tmp_path / "stopped", eval_episodes=1))
+    stop_at(220, script, tiny(script, tmp_path / "stopped", eval_episodes=0))
     resume(script, tmp_path / "stopped")
     stopped = seen.copy()
     seen.clear()

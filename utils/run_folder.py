@@ -4,6 +4,7 @@ Every reader gives the current format, whichever one is on disk. Nothing here ru
 """
 
 import ast
+import functools
 import hashlib
 import json
 import re
@@ -275,10 +276,15 @@ def late_games(games: list[Record], frames: int) -> list[Record]:
     return [game for game in games if 0.9 * frames < game["frames"] <= frames]
 
 
+@functools.cache  # a sweep or a report meets the same source once for each run
+def bare_code(source: bytes) -> str:
+    return ast.unparse(ast.parse(source))
+
+
 def code_digest(script: Path) -> str:
     """Blind to comments and layout, and to the wheel's spelling of our imports."""
     try:
-        code = ast.unparse(ast.parse(script.read_bytes()))
+        code = bare_code(script.read_bytes())
     except (SyntaxError, ValueError) as error:
         raise InputError(f"{script} is damaged") from error
     return hashlib.sha256(re.sub(r"(?m)^( *from )nfdrl\.", r"\1", code).encode()).hexdigest()[:6]

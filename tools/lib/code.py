@@ -1,6 +1,7 @@
 """A script with the local modules that it imports, copied so that an edit cannot reach a sweep under way."""
 
 import ast
+import functools
 import hashlib
 import shutil
 import tempfile
@@ -42,7 +43,7 @@ def local_files(script: Path) -> dict[str, Path]:
     """By their relative paths: the script, and the modules and packages beside it or the tools that it reaches."""
     files, unread = {script.name: script}, [script]
     while unread:
-        for module in imported_by(unread.pop()):
+        for module in imported_by(unread.pop().read_bytes()):
             for name, path in module_files(module, [script.parent, ROOT]).items():
                 if name not in files:
                     files[name] = path
@@ -50,9 +51,10 @@ def local_files(script: Path) -> dict[str, Path]:
     return files
 
 
-def imported_by(path: Path) -> set[str]:
+@functools.cache
+def imported_by(source: bytes) -> set[str]:
     names = []
-    for node in ast.walk(ast.parse(path.read_bytes())):
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
