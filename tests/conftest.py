@@ -14,10 +14,12 @@ from helpers import SCRIPTS, stop_at, tiny
 from hypothesis import settings
 
 from tools.lib import jobs, summary
-from utils import atari
+from utils import atari, hardware
 
 os.environ["OMP_NUM_THREADS"] = "1"  # for the commands that tests start
 torch.set_num_threads(1)
+hardware.tune_process()  # as a command does: short runs are quicker with its allocator
+torch.set_flush_denormal(False)  # Hypothesis refuses to draw floats otherwise
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

@@ -36,10 +36,13 @@ def step(envs, *actions):
         ("Up'n Down", "UpNDown", 0.25),
     ],
 )
-def test_a_name_gives_its_game_and_protocol_at_four_frames_a_step(name, game, sticky):
-    protocol = atari.resolve(name)
-    assert (protocol.game, protocol.sticky_actions) == (game, sticky)
-    envs = Atari(protocol, np.array([0]))
+def test_a_name_gives_its_game_and_protocol(name, game, sticky):
+    assert atari.resolve(name) == Protocol(game, sticky, noop_max=0 if sticky else 30)
+
+
+@pytest.mark.parametrize("name", ["ALE/Phoenix-v5", "PhoenixNoFrameskip-v4"])
+def test_a_step_is_four_frames(name):
+    envs = Atari(atari.resolve(name), np.array([0]))
     before = envs.info["episode_frame_number"][0]
     for _ in range(5):
         step(envs, 0)

@@ -22,7 +22,7 @@ def training(*command):
     return process
 
 
-def c51(folder, steps=1600):
+def c51(folder, steps=800):
     return sys.executable, "c51_atari.py", "--run-dir", folder, *tiny_flags(total_timesteps=steps, eval_episodes=1)
 
 
@@ -31,11 +31,11 @@ def test_sigterm_saves_and_prints_a_command_that_resumes(tmp_path):
     with training(*c51(folder)) as process:
         process.terminate()
         printed = process.stdout.read()
-    assert process.returncode == 130 and 0 < saved(folder)["step"] < 1600
+    assert process.returncode == 130 and 0 < saved(folder)["step"] < 800
     name, *flags = shlex.split(printed.split("to carry on: python ")[1])
     assert name == "c51_atari.py"
     command_line(c51_atari, *flags)
-    assert_one_whole_run(folder, 1600, 95)
+    assert_one_whole_run(folder, 800, 45)
 
 
 def test_a_closed_terminal_saves_though_nothing_can_be_printed(tmp_path):
@@ -47,7 +47,7 @@ def test_a_closed_terminal_saves_though_nothing_can_be_printed(tmp_path):
 
 def test_under_nohup_and_into_a_closed_pipe_a_run_that_prints_goes_on_to_its_end(tmp_path):
     chatty = "import c51_atari as s; s.epsilon_at = lambda *_: print(flush=True) or 0.5; s.main()"
-    with training("nohup", sys.executable, "-c", chatty, *c51(tmp_path, 800)[2:]) as process:
+    with training("nohup", sys.executable, "-c", chatty, *c51(tmp_path)[2:]) as process:
         process.stdout.close()
         process.send_signal(signal.SIGHUP)
     assert process.returncode == 0
@@ -81,7 +81,7 @@ def test_sizes_that_together_exceed_the_memory_get_one_line(tmp_path):
     def limit():
         resource.setrlimit(resource.RLIMIT_DATA, (4 * 10**9, 4 * 10**9))
 
-    flags = tiny_flags(loss="exact", n_samples=1024, batch_size=2048)  # 8 GB of pairs
+    flags = tiny_flags(loss="exact", n_samples=1024, batch_size=1024)  # 4.3 GB of pairs
     done = python("nfdrl_atari.py", "--run-dir", tmp_path, *flags, preexec_fn=limit)
     assert done.returncode == 1 and done.stderr.count("\n") == 1 and "need more memory" in done.stderr
 

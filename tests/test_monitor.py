@@ -82,14 +82,15 @@ def before_the_cut(buffer):
     return view
 
 
-def test_an_extended_run_makes_the_updates_of_one_that_was_stopped_there(script, tmp_path, monkeypatch):
-    seen = updates_of(script, monkeypatch)
-    stop_at(220, script, tiny(script, tmp_path / "stopped", eval_episodes=0))
-    resume(script, tmp_path / "stopped")
+def test_an_extended_run_makes_the_updates_of_one_that_was_stopped_there(tmp_path, monkeypatch):
+    """The scripts share this code. NFDRL's loss draws random numbers, so it would show any that an evaluation took."""
+    seen = updates_of(nfdrl_atari, monkeypatch)
+    stop_at(220, nfdrl_atari, tiny(nfdrl_atari, tmp_path / "stopped", eval_episodes=0))
+    resume(nfdrl_atari, tmp_path / "stopped")
     stopped = seen.copy()
     seen.clear()
-    script.train(tiny(script, tmp_path / "extended", eval_episodes=1, total_timesteps=220))
-    resume(script, tmp_path / "extended", total_timesteps=400)
+    nfdrl_atari.train(tiny(nfdrl_atari, tmp_path / "extended", eval_episodes=1, total_timesteps=220))
+    resume(nfdrl_atari, tmp_path / "extended", total_timesteps=400)
     torch.testing.assert_close(seen, stopped, rtol=0, atol=0)
     assert_one_whole_run(tmp_path / "extended", 400, 20)
     assert [past["frames"] for past in read_lines(tmp_path / "extended/evaluations.jsonl")] == [880, 1600]
@@ -119,13 +120,13 @@ def test_a_new_run_starts_from_a_model_and_resumes_without_it(c51_run, tmp_path,
     assert_one_whole_run(resume(c51_atari, tmp_path / "run"), 400, 20)
 
 
-def test_an_evaluation_on_the_way_is_that_of_a_shorter_run_and_changes_nothing(script, tmp_path, monkeypatch):
+def test_an_evaluation_on_the_way_is_that_of_a_shorter_run_and_changes_nothing(tmp_path, monkeypatch):
     scored, evaluate = [], monitor.models.evaluate
     monkeypatch.setattr(monitor.models, "evaluate", lambda agent, *rest: scored.append(agent) or evaluate(agent, *rest))
     settings = {"average_steps": 64, "eval_episodes": 1}
-    looked = script.train(tiny(script, tmp_path / "looked", eval_frames=(100, 960, 1500), **settings))
-    plain = script.train(tiny(script, tmp_path / "plain", average_steps=64, eval_episodes=0))
-    short = script.train(tiny(script, tmp_path / "short", total_timesteps=240, **settings))
+    looked = nfdrl_atari.train(tiny(nfdrl_atari, tmp_path / "looked", eval_frames=(100, 960, 1500), **settings))
+    plain = nfdrl_atari.train(tiny(nfdrl_atari, tmp_path / "plain", average_steps=64, eval_episodes=0))
+    short = nfdrl_atari.train(tiny(nfdrl_atari, tmp_path / "short", total_timesteps=240, **settings))
     torch.testing.assert_close(weights(looked), weights(plain), rtol=0, atol=0)
     torch.testing.assert_close(dict(scored[0].state_dict()), weights(short), rtol=0, atol=0)
     early, last = read_lines(looked / "evaluations.jsonl")  # 100 is before learning, and 1500 inside the last average

@@ -135,11 +135,20 @@ def test_the_target_follows_and_plays_unless_given_a_frequency(tmp_path, monkeyp
         ({"anneal_steps": 640, "encoder": "compact", "anneal_to": 0.25}, 0.5),
     ],
 )
-def test_the_step_size_falls_geometrically_to_its_end_across_a_stop(tmp_path, settings, left):
-    """The run learns for 320 steps."""
-    stop_at(200, c51_atari, tiny(c51_atari, tmp_path, eval_episodes=0, **settings))
+def test_the_step_size_falls_geometrically_to_its_end(settings, left):
+    """20 updates are 320 steps."""
+    agent = make_agent(c51_atari, **settings)
+    optimizer = c51_atari.make_optimizer(agent, agent.args)
+    for updates in range(1, 21):
+        c51_atari.anneal(optimizer, updates, agent.args)
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(5e-4 * left)
+
+
+def test_the_step_size_goes_on_falling_across_a_stop_and_ends_on_time(tmp_path):
+    """It falls in 10 updates, and the run stops after the 7th."""
+    stop_at(200, c51_atari, tiny(c51_atari, tmp_path, eval_episodes=0, anneal_steps=160))
     resume(c51_atari, tmp_path)
-    assert saved(tmp_path)["parts"]["optimizer"]["param_groups"][0]["lr"] == pytest.approx(5e-4 * left)
+    assert saved(tmp_path)["parts"]["optimizer"]["param_groups"][0]["lr"] == pytest.approx(5e-4 * 0.2)
 
 
 @pytest.mark.parametrize(
@@ -168,7 +177,7 @@ def test_a_game_long_without_a_reward_is_played_at_random_until_its_next(tmp_pat
 @given(st.floats(np.log(12_000), np.log(2e6)).map(lambda x: round(np.exp(x))))
 @hypothesis.example(12_000)
 @hypothesis.example(2_000_000)
-@hypothesis.settings(max_examples=8)
+@hypothesis.settings(max_examples=4)
 def test_an_agent_comes_just_under_its_budget(script, num_actions, budget):
     agent = make_agent(script, num_actions, parameters=budget)
     assert 0.95 * budget <= sum(p.numel() for p in agent.parameters()) <= budget

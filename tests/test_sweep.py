@@ -1,3 +1,4 @@
+import re
 import signal
 import subprocess
 import sys
@@ -88,20 +89,27 @@ def test_runs_from_before_an_edit_are_not_passed_off_as_the_new_code(tmp_path, c
     assert "trained by another fork.py" in refusal(*words)  # the new code only finished it
 
 
-@pytest.mark.parametrize("number", ["SIGTERM", "SIGHUP"])
-def test_a_stopped_sweep_saves_its_runs_and_the_next_resumes_them(tmp_path, number, forked_jobs):
+def test_a_stopped_sweep_saves_its_runs_and_the_next_resumes_them(tmp_path, forked_jobs):
     words = ["sweep", "c51_atari.py", "--games", "Phoenix", "--seeds", "1", "--output", str(tmp_path)]
     words += tiny_flags("env_id", "end_e", total_timesteps=1200, train_frequency=100, eval_episodes=0)
-    with subprocess.Popen(["env", "--default-signal=HUP", sys.executable, "-m", "tools", *words], cwd=ROOT) as sweep:
-        while not list(tmp_path.glob("*/metrics.jsonl")):
-            assert sweep.poll() is None
-            time.sleep(0.05)
-        sweep.send_signal(getattr(signal, number))
-    assert sweep.returncode == 130 and not list(tmp_path.glob("*/result.json"))
+    command = "env", "--default-signal=HUP", sys.executable, "-m", "tools", *words
+
+    def starts():
+        """The step of each."""
+        logged = "".join(log.read_text() for log in tmp_path.glob("logs/*.log"))
+        return [int(step.replace(",", "")) for step in re.findall(r"from step ([\d,]+) ", logged)]
+
+    for earlier, number in enumerate([signal.SIGTERM, signal.SIGHUP]):
+        with subprocess.Popen(command, cwd=ROOT) as sweep:
+            while len(starts()) == earlier:
+                assert sweep.poll() is None
+                time.sleep(0.05)
+            sweep.send_signal(number)
+        assert sweep.returncode == 130 and not list(tmp_path.glob("*/result.json"))
     tool(*words)
-    (log,), (result,) = tmp_path.glob("logs/*.log"), tmp_path.glob("*/result.json")
-    assert log.read_text().count("training on") == 2 and log.read_text().count("from step 0 ") == 1
-    assert read_json(result)["steps"] == 1200
+    first, second, third = starts()
+    assert 0 == first < second < third
+    assert read_json(next(tmp_path.glob("*/result.json")))["steps"] == 1200
 
 
 @pytest.mark.parametrize(

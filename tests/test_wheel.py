@@ -8,7 +8,7 @@ import zipfile
 import forked
 from helpers import ROOT, SCRIPTS, python, tiny, tiny_flags
 
-import vf_atari
+import nfdrl_atari
 
 PIP_OFFLINE = "--no-deps", "--no-build-isolation", "--no-index", "--quiet"
 
@@ -42,20 +42,20 @@ def test_the_wheel_works_from_another_folder_and_a_git_url_installs_the_same(tmp
             return log.read()
 
     work.mkdir()
-    command("vf-atari", "--run-dir", "runs/first", *tiny_flags())
+    command("nfdrl-atari", "--run-dir", "runs/first", *tiny_flags())
     assert "mean score" in command("nfdrl-tools", "eval", "runs/first", "--episodes", 1)
-    command("vf-atari", "--resume", "runs/first", "--total-timesteps", 480)
+    command("nfdrl-atari", "--resume", "runs/first", "--total-timesteps", 480)
     command(
         "nfdrl-tools",
         "sweep",
-        "vf-atari",
+        "nfdrl-atari",
         "--games",
         "Phoenix",
         "--seeds",
         2,
         *tiny_flags("env_id", total_timesteps=480),
     )
-    vf_atari.train(tiny(vf_atari, work / "runs" / "from a clone", seed=3, total_timesteps=480))
-    assert re.search(r"vf_atari .*1: .*; 2: .*; 3: ", command("nfdrl-tools", "report", "runs"))
+    nfdrl_atari.train(tiny(nfdrl_atari, work / "runs" / "from a clone", seed=3, total_timesteps=480))
+    assert re.search(r"nfdrl_atari .*1: .*; 2: .*; 3: ", command("nfdrl-tools", "report", "runs"))
     loading = "from nfdrl import load; print(load('runs/first').args.total_timesteps)"
     assert python("-c", loading, cwd=work, env=installed).stdout == "480\n"

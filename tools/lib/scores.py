@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+import scipy  # it loads `stats` on first use: a sweep needs none, and starts sooner
 
 DATA = Path(__file__).parents[1] / "data"
 BASELINES = pd.read_csv(DATA / "human_random.csv", index_col="game")
@@ -87,7 +87,7 @@ def estimate(statistic: Statistic, games: Sequence[np.ndarray]) -> tuple[float, 
     """
     if min(map(len, games)) < 2:
         return float(statistic(games)), math.nan, math.nan
-    result = stats.bootstrap(
+    result = scipy.stats.bootstrap(
         games, lambda *drawn, axis: statistic(drawn), n_resamples=10_000, batch=500, method="percentile", rng=0
     )
     return float(statistic(games)), float(result.confidence_interval.low), float(result.confidence_interval.high)
@@ -95,4 +95,4 @@ def estimate(statistic: Statistic, games: Sequence[np.ndarray]) -> tuple[float, 
 
 def mean_interval(scores: Sequence[float]) -> float:
     """Half the width of Student's 95% interval for the mean."""
-    return float(stats.t.ppf(0.975, len(scores) - 1) * stats.sem(scores)) if len(scores) > 1 else math.nan
+    return float(scipy.stats.t.ppf(0.975, len(scores) - 1) * scipy.stats.sem(scores)) if len(scores) > 1 else math.nan
